@@ -1,0 +1,1 @@
+"""Pools, machines and every decision about them: pure functions, no I/O, no clock."""

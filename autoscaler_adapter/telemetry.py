@@ -1,0 +1,72 @@
+"""Logs, and the masking of secrets in all text that leaves the process."""
+
+import json
+import logging
+import sys
+from urllib.parse import quote, unquote
+
+import structlog
+from structlog.typing import EventDict, Processor, WrappedLogger
+
+from autoscaler_adapter.core.text import printable
+
+MASK = "***"
+# Masking "1" or "no" wherever it occurs would garble every message, and protect nothing.
+_SHORTEST_SECRET = 4
+
+_secrets: tuple[str, ...] = ()
+
+
+def conceal(secret: str) -> None:
+    """Mask `secret` from now on, also line by line and as JSON, Python and URLs spell it."""
+    global _secrets  # noqa: PLW0603 - one list for the process, as there is one log
+    forms = {secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], unquote(secret)}
+    forms |= {quote(secret, safe="", errors="replace"), *map(str.strip, secret.splitlines())}
+    new = {form for form in forms if len(form) >= _SHORTEST_SECRET}.difference(_secrets)
+    if new:
+        _secrets = tuple(sorted([*_secrets, *new], key=len, reverse=True))
+
+
+def mask(text: str) -> str:
+    for secret in _secrets:
+        text = text.replace(secret, MASK)
+    return text
+
+
+def _tame(_logger: WrappedLogger, _level: str, event: EventDict) -> EventDict:
+    for key, value in event.items():
+        if key == "exception":
+            event[key] = "\n".join(map(printable, mask(value).split("\n")))
+        elif not isinstance(value, int | float | None):
+            event[key] = printable(mask(str(value)))
+    return event
+
+
+def configure_logging(level: int = logging.INFO) -> None:
+    """Log to standard error: readable on a terminal, JSON otherwise."""
+    terminal = sys.stderr.isatty()
+    processors: list[Processor] = [
+        structlog.processors.add_log_level,
+        structlog.processors.format_exc_info,
+        _tame,
+        structlog.processors.TimeStamper(fmt="%H:%M:%S" if terminal else "iso", utc=not terminal),
+        structlog.dev.ConsoleRenderer(
+            sort_keys=False, exception_formatter=structlog.dev.plain_traceback
+        )
+        if terminal
+        else structlog.processors.JSONRenderer(),
+    ]
+    structlog.configure(
+        processors=processors,
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+    # Libraries log through the standard module, and their lines need masking too.
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(
+            processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *processors]
+        )
+    )
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
