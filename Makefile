@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+VENV := .venv/.installed
+PB := autoscaler_adapter/_pb
+
+# $(call protoc,DIR) generates into DIR/$(PB). Mapping proto/ to the package's path gives the
+# generated modules absolute imports, and reflection the same file names.
+protoc = $(BIN)/python -m grpc_tools.protoc --proto_path=$(PB)=proto \
+	--plugin=$(BIN)/protoc-gen-mypy --plugin=$(BIN)/protoc-gen-mypy_grpc \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
+	proto/*.proto
+
+.PHONY: help run test lint format test-cluster record proto
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+run: $(VENV) ## Serve simulated pools from .run/
+	@mkdir -p .run
+	test -e .run/adapter.yaml || $(BIN)/autoscaler-adapter init --config .run/adapter.yaml
+	XDG_STATE_HOME="$(CURDIR)/.run" exec $(BIN)/autoscaler-adapter serve --config .run/adapter.yaml
+
+test: lint ## Run every check, and the tests that need no cluster-autoscaler
+	$(BIN)/pytest -n 3 --ignore=tests/cluster
+
+lint: $(VENV) ## Check style, types, layers and generated code
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(call protoc,"$$fresh") && \
+		diff -rq -x __init__.py -x __pycache__ "$$fresh/$(PB)" $(PB) || \
+		{ echo "$(PB) does not match proto/: run 'make proto'"; exit 1; }
+
+format: $(VENV) ## Format the code
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+test-cluster: $(VENV) ## Test against the real autoscalers in CLUSTER_AUTOSCALER (colon-separated)
+	$(BIN)/pytest tests/cluster
+
+record: $(VENV) ## Record those autoscalers' requests again, for the replay test
+	RECORD_TO=tests/contract/recorded $(BIN)/pytest tests/cluster/test_recording.py
+
+proto: $(VENV) ## Generate code from proto/
+	rm -f $(PB)/*_pb2*
+	$(call protoc,.)
+
+$(VENV): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Python 3.11 or later is needed: make PYTHON=/path/to/python3"; exit 1; }
+	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/python -m pip install --quiet uv; }
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[dev]'
+	@touch $@
