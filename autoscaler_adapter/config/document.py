@@ -1,0 +1,219 @@
+"""Reads YAML into a tree of text that knows its lines.
+
+No scalar gets a type here, so `no`, `010` and `1.10` reach the models as they were typed. The
+tree is built from the parser's events, which lets every limit apply before memory is spent.
+"""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+import yaml
+
+from autoscaler_adapter.config.problems import ConfigError, KeyPath, Problem
+
+MIB = 2**20
+MAX_FILE_BYTES = 4 * MIB
+MAX_DEPTH = 32
+# These two count an anchor's content again at each alias.
+MAX_VALUES = 200_000
+MAX_TEXT = 16 * MIB
+
+_PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_STANDARD_TAG = "tag:yaml.org,2002:"
+_TYPED_TAGS = {_STANDARD_TAG + name for name in ("bool", "int", "float", "null", "merge")}
+_TAGS = {None, "!", *_TYPED_TAGS, *(_STANDARD_TAG + name for name in ("str", "map", "seq"))}
+
+
+class Unquoted(str):
+    """Text that was written without quotes, and so may stand for a number, a flag or nothing."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """A value in the file. In a mapping, its line is that of its key."""
+
+    value: "str | list[Item] | dict[str, Item]"
+    line: int = field(compare=False)
+
+    def child(self, key: str | int) -> "Item | None":
+        if isinstance(self.value, dict) and isinstance(key, str):
+            return self.value.get(key)
+        if isinstance(self.value, list) and isinstance(key, int) and key < len(self.value):
+            return self.value[key]
+        return None
+
+
+def decode(data: bytes) -> str:
+    """Decode a file as an editor saved it: UTF-8, or UTF-16 or UTF-32, with or without a BOM."""
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    if 0 in data[:2]:
+        return data.decode("utf-16-le" if data[0] else "utf-16-be")
+    return data.decode("utf-8-sig")
+
+
+def read_document(file: Path) -> tuple[Item, list[Problem]]:
+    """Return the tree, with the problems that did not stop the reading; raise on the others."""
+    text = _read_text(file)
+    builder = _Builder(file, yaml.parse(text, Loader=_PARSER))
+    try:
+        return builder.document(), builder.problems
+    except yaml.MarkedYAMLError as error:
+        raise ConfigError(file, [*builder.problems, _syntax_problem(error, text)]) from None
+
+
+def _read_text(file: Path) -> str:
+    line = 0
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            message = f"larger than {MAX_FILE_BYTES // MIB} MiB; is this the right file?"
+        elif control := yaml.reader.Reader.NON_PRINTABLE.search(text := decode(data)):
+            line = text.count("\n", 0, control.start()) + 1
+            message = f"holds the control character {control[0]!r}; remove it"
+        else:
+            return text
+    except FileNotFoundError:
+        message = "no such file; write one with `autoscaler-adapter init`, or name it with --config"
+    except OSError as error:
+        message = f"{error.strerror}; name a file that this user can read"
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        message = "not UTF-8 or UTF-16 text; save the file as UTF-8"
+    raise ConfigError(file, [Problem(line, (), message)])
+
+
+def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> Problem:
+    """Say where the syntax breaks, without quoting the line, which may hold a secret."""
+    lines = text.splitlines()
+    number = min(error.problem_mark.line + 1 if error.problem_mark else 1, len(lines))
+    line = lines[number - 1]
+    if "\t" in line[: len(line) - len(line.lstrip())] or "'\\t'" in str(error.problem):
+        return Problem(number, (), "YAML allows no tab here; indent with spaces")
+    if "${" in line and "flow" in str(error.context):
+        return Problem(number, (), 'inside {...} or [...], ${...} needs quotes; write "${...}"')
+    cure = "check the indentation, and put quotes around text that holds punctuation"
+    if error.context_mark and error.context_mark.line + 1 < number:
+        cure = f"from line {error.context_mark.line + 1} on, {cure}"
+    return Problem(number, (), f"not valid YAML ({error.problem}); {cure}")
+
+
+@dataclass(frozen=True, slots=True)
+class _Anchored:
+    item: Item
+    values: int
+    text: int
+    height: int
+
+
+class _Builder:
+    def __init__(self, file: Path, events: Iterator[yaml.Event]) -> None:
+        self.problems: list[Problem] = []
+        self._file = file
+        self._events = events
+        self._anchors: dict[str, _Anchored] = {}
+        self._values = 0
+        self._text = 0
+        self._deepest = 0
+
+    def document(self) -> Item:
+        documents = []
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent) and (item := self._item(event, (), 0)).value != "":
+                documents.append(item)
+        if not documents:
+            self._stop(0, "the file is empty; `autoscaler-adapter init` writes one to start from")
+        if len(documents) > 1:
+            self._stop(documents[1].line, "a second document starts here; remove the --- above it")
+        return documents[0]
+
+    def _item(self, event: yaml.NodeEvent, keys: KeyPath, depth: int) -> Item:
+        line = event.start_mark.line + 1 if event.start_mark else 0
+        if isinstance(event, yaml.AliasEvent):
+            known = self._anchors.get(event.anchor or "")
+            if known is None:
+                self._stop(line, "this alias has no anchor above it; quote text that starts with *")
+            self._spend(line, known.values, known.text, depth + known.height)
+            return Item(known.item.value, line)
+
+        values, text, deepest = self._values, self._text, self._deepest
+        self._deepest = depth
+        item = Item(self._value(event, line, keys, depth), line)
+        if event.anchor:
+            self._anchors[event.anchor] = _Anchored(
+                item, self._values - values, self._text - text, self._deepest - depth
+            )
+        self._deepest = max(deepest, self._deepest)
+        return item
+
+    def _value(
+        self, event: yaml.NodeEvent, line: int, keys: KeyPath, depth: int
+    ) -> str | list[Item] | dict[str, Item]:
+        tag = getattr(event, "tag", None)
+        if tag not in _TAGS:
+            message = "YAML tags are not supported; quote text that starts with !"
+            self.problems.append(Problem(line, keys, message))
+        if isinstance(event, yaml.ScalarEvent):
+            self._spend(line, 1, len(event.value), depth)
+            bare = tag in _TYPED_TAGS or (tag is None and not event.style)
+            return Unquoted(event.value) if bare else str(event.value)
+        self._spend(line, 1, 0, depth)
+        if isinstance(event, yaml.SequenceStartEvent):
+            return [self._item(e, (*keys, i), depth + 1) for i, e in enumerate(self._children())]
+        return self._mapping(keys, depth + 1)
+
+    def _mapping(self, keys: KeyPath, depth: int) -> dict[str, Item]:
+        own: dict[str, Item] = {}
+        inherited: dict[str, Item] = {}
+        children = self._children()
+        for event in children:
+            key = self._item(event, keys, depth)
+            if not isinstance(key.value, str):
+                self._stop(key.line, "a key must be text; quote a value that starts with {{")
+            name = str(key.value)
+            item = self._item(next(children), (*keys, name), depth)
+            if name == "<<" and isinstance(key.value, Unquoted):
+                inherited = self._merged(item) | inherited
+            elif name in own:
+                message = f"already set on line {own[name].line}; keep one of the two"
+                self.problems.append(Problem(key.line, (*keys, name), message))
+            else:
+                own[name] = Item(item.value, key.line)
+        return inherited | own
+
+    def _merged(self, item: Item) -> dict[str, Item]:
+        merged: dict[str, Item] = {}
+        for source in item.value if isinstance(item.value, list) else [item]:
+            if not isinstance(source.value, dict):
+                self._stop(source.line, "<< merges only mappings; give it the *alias of one")
+            for name, value in source.value.items():
+                merged.setdefault(name, value)
+        return merged
+
+    def _children(self) -> Iterator[yaml.NodeEvent]:
+        while isinstance(event := next(self._events), yaml.NodeEvent):
+            yield event
+
+    def _spend(self, line: int, values: int, text: int, depth: int) -> None:
+        self._values += values
+        self._text += text
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            self._stop(line, f"nested more than {MAX_DEPTH} levels deep; flatten it")
+        if self._values > MAX_VALUES or self._text > MAX_TEXT:
+            self._stop(
+                line,
+                f"more than {MAX_VALUES:,} keys and values or {MAX_TEXT // MIB} MiB of text, "
+                "with aliases written out; use fewer",
+            )
+
+    def _stop(self, line: int, message: str) -> NoReturn:
+        raise ConfigError(self._file, [*self.problems, Problem(line, (), message)])

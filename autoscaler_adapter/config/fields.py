@@ -1,0 +1,145 @@
+"""The base of every section's and every driver's model, and the kinds of value they share."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    JsonValue,
+    PlainSerializer,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic.alias_generators import to_camel
+
+from autoscaler_adapter.config.document import Unquoted
+from autoscaler_adapter.core.duration import format_duration, parse_duration
+
+_NOTHING = ("", "~", "null", "Null", "NULL")
+_JSON_SCALAR = re.compile(r"true|false|null|-?\d{1,40}(\.\d{1,40})?(e[+-]\d{1,3})?", re.ASCII)
+_NAME = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
+_NAME_RULE = "up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
+_DOMAIN = re.compile(
+    r"(?=.{1,253}$)[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*"
+)
+_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]*)):(\d{1,5})", re.ASCII)
+_HIGHEST_PORT = 65_535
+
+
+class Settings(BaseModel):
+    """Keys of the file: camelCase there, snake_case here. An unknown key is an error.
+
+    A validator raises ValueError("cause; cure"), and quotes a value only with `!r`, which lets the
+    report swap it for the `${...}` that it came from.
+    """
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        alias_generator=to_camel,
+        validate_by_name=True,
+        allow_inf_nan=False,
+        hide_input_in_errors=True,
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_empty_keys(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        known = {field.alias for field in cls.model_fields.values()}
+        return {key: value for key, value in data.items() if not (key in known and is_empty(value))}
+
+
+def is_empty(value: object) -> bool:
+    return isinstance(value, Unquoted) and value in _NOTHING
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Return the host, without an IPv6 address's brackets, and the port."""
+    match = _ADDRESS.fullmatch(address)
+    if match is None or int(match[3]) > _HIGHEST_PORT:
+        raise ValueError(f"{address!r} is not an address; write HOST:PORT, such as 127.0.0.1:8086")
+    return match[1] or match[2], int(match[3])
+
+
+def _address(text: str) -> str:
+    host, port = split_address(text)
+    return text if host else f"0.0.0.0:{port}"
+
+
+def _seconds(value: object) -> object:
+    if isinstance(value, list | dict):
+        raise ValueError("not a duration; write one such as 30s or 5m")  # noqa: TRY004 - pydantic reports only ValueError
+    return parse_duration(value) if isinstance(value, str) else value
+
+
+def _path(value: object, info: ValidationInfo) -> Path:
+    if not isinstance(value, str | Path) or not value or "\0" in str(value):
+        raise ValueError("not a path; write one, absolute or from this file's folder")
+    try:
+        path = Path(value).expanduser()
+    except RuntimeError:
+        raise ValueError("the home folder is unknown; write the path without ~") from None
+    return Path(info.context["folder"], path) if info.context else path
+
+
+def _json(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _json(child) for key, child in value.items()}
+    if isinstance(value, list):
+        return [_json(child) for child in value]
+    if not isinstance(value, Unquoted):
+        return value
+    if value in ("", "~"):
+        return None
+    if _JSON_SCALAR.fullmatch(value):
+        try:
+            typed = json.loads(value)
+        except ValueError:
+            return str(value)
+        if json.dumps(typed) == value:
+            return typed
+    return str(value)
+
+
+def _name(text: str) -> str:
+    if not _NAME.fullmatch(text):
+        raise ValueError(f"{text!r} is not a valid name; use {_NAME_RULE}")
+    return text
+
+
+def _label_value(text: str) -> str:
+    if text and not _NAME.fullmatch(text):
+        raise ValueError(f"Kubernetes does not allow the value {text!r}; use {_NAME_RULE}")
+    return text
+
+
+def _label_key(text: str) -> str:
+    domain, slash, name = text.rpartition("/")
+    if not _NAME.fullmatch(name) or (slash and not _DOMAIN.fullmatch(domain)):
+        raise ValueError(
+            f"Kubernetes does not allow the key {text!r}; use {_NAME_RULE}, "
+            "after an optional lower-case prefix such as example.com/"
+        )
+    return text
+
+
+Address = Annotated[str, AfterValidator(_address)]
+ConfigPath = Annotated[Path, BeforeValidator(_path)]
+"""A path that, if relative, starts at the config file's folder."""
+Duration = Annotated[
+    float, BeforeValidator(_seconds), PlainSerializer(format_duration, when_used="json")
+]
+"""Seconds. The file gives a unit; Python code gives a number."""
+LabelKey = Annotated[str, AfterValidator(_label_key)]
+LabelValue = Annotated[str, AfterValidator(_label_value)]
+Name = Annotated[str, AfterValidator(_name)]
+Opaque = Annotated[JsonValue, BeforeValidator(_json)]
+"""Any JSON value. Unquoted text gets a type only if JSON would spell it back the same way."""

@@ -1,0 +1,186 @@
+"""Turns the file into a `Config`, or into one report of all that is wrong with it."""
+
+import builtins
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from platformdirs import user_state_path
+
+from autoscaler_adapter.config.document import Item, read_document
+from autoscaler_adapter.config.fields import Settings, is_empty
+from autoscaler_adapter.config.node import NodeConfig
+from autoscaler_adapter.config.problems import MAX_PROBLEMS, ConfigError, KeyPath, Problem
+from autoscaler_adapter.config.references import Resolver
+from autoscaler_adapter.config.sections import (
+    GrpcConfig,
+    HttpConfig,
+    KubernetesConfig,
+    MongoConfig,
+    ReconcileConfig,
+    Sections,
+)
+from autoscaler_adapter.config.validation import validate
+from autoscaler_adapter.core.faults import AdapterError
+from autoscaler_adapter.core.spec import PoolSpec
+
+S = TypeVar("S", bound=Settings)
+DriverModels = Callable[[str], type[Settings]]
+
+_SERVING_SECTIONS = ("grpc", "http", "kubernetes")
+
+
+@dataclass(frozen=True, slots=True)
+class DriverConfig:
+    """A pool's `driver` key, as it was typed."""
+
+    type: str
+    _item: Item = field(repr=False)
+    _file: Path
+    _keys: KeyPath = field(compare=False)
+
+    def settings(self, model: builtins.type[S]) -> S:
+        """Check the keys against the driver's model, reading each `${...}` afresh."""
+        settings, problems = validate(model, self._item, self._keys, self._file.parent)
+        if settings is None:
+            raise ConfigError(self._file, problems)
+        return settings
+
+
+@dataclass(frozen=True, slots=True)
+class PoolConfig:
+    """What a pool's driver needs. The rest is in its `PoolSpec`."""
+
+    name: str
+    node: NodeConfig
+    driver: DriverConfig
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    path: Path  # absolute, with symlinks kept, since a ConfigMap changes by swapping one
+    cluster: str
+    mongo: MongoConfig | None
+    data_dir: Path
+    grpc: GrpcConfig
+    http: HttpConfig
+    reconcile: ReconcileConfig
+    kubernetes: KubernetesConfig | None
+    gpu_label: str
+    specs: Mapping[str, PoolSpec]
+    pools: Mapping[str, PoolConfig]
+    # For showing the file: as it was typed, and as it was understood.
+    document: Item = field(repr=False, compare=False)
+    sections: Sections = field(repr=False, compare=False)
+
+
+def load(path: Path, *, driver_model: DriverModels | None = None) -> Config:
+    """Read the file, or raise ConfigError.
+
+    With `driver_model`, every value is needed and drivers' keys are checked too. Without it, the
+    result is for a command that does not serve: drivers' keys wait until `settings` is called,
+    and a section that only `serve` uses has its defaults if a `${...}` in it cannot be resolved.
+    """
+    file = path.absolute()
+    document, problems = read_document(path)
+    needed = document if driver_model else _without_unresolved(document, file.parent)
+    sections, invalid = validate(Sections, needed, (), file.parent, optional=_under_driver)
+    problems += invalid
+    problems += _duplicate_pools(document, file.parent)
+    if driver_model:
+        problems += _driver_problems(document, file.parent, driver_model)
+    if sections is None or problems:
+        raise ConfigError(path, problems)
+
+    pools = {}
+    for pool, (keys, item) in zip(sections.pools, _of_each_pool(document, "driver"), strict=True):
+        driver = DriverConfig(pool.driver.type, _without(item, "type"), file, keys)
+        pools[pool.name] = PoolConfig(pool.name, pool.node, driver)
+    return Config(
+        path=file,
+        cluster=sections.cluster,
+        mongo=sections.mongo,
+        data_dir=sections.data_dir or user_state_path("autoscaler-adapter") / sections.cluster,
+        grpc=sections.grpc,
+        http=sections.http,
+        reconcile=sections.reconcile,
+        kubernetes=sections.kubernetes,
+        gpu_label=sections.gpu_label,
+        specs={
+            pool.name: pool.spec(sections.gpu_label, sections.reconcile.lost_after)
+            for pool in sections.pools
+        },
+        pools=pools,
+        document=document,
+        sections=sections,
+    )
+
+
+def _under_driver(keys: KeyPath) -> bool:
+    """Whether these are keys of a driver's own model."""
+    match keys:
+        case ("pools", int(), "driver", key, *_):
+            return key != "type"
+        case _:
+            return False
+
+
+def _without(item: Item, key: str) -> Item:
+    if not isinstance(item.value, dict):
+        return item
+    return Item({name: child for name, child in item.value.items() if name != key}, item.line)
+
+
+def _without_unresolved(document: Item, folder: Path) -> Item:
+    for name in _SERVING_SECTIONS:
+        if section := document.child(name):
+            resolver = Resolver(folder)
+            resolver.resolve(section, ())
+            if resolver.problems:
+                document = _without(document, name)
+    return document
+
+
+def _of_each_pool(document: Item, key: str) -> Iterator[tuple[KeyPath, Item]]:
+    pools = document.child("pools")
+    if pools and isinstance(pools.value, list):
+        for index, pool in enumerate(pools.value):
+            if item := pool.child(key):
+                yield ("pools", index, key), item
+
+
+def _text(item: Item | None, folder: Path) -> str | None:
+    """The resolved text, if there is any. If not, the check of the sections says why."""
+    if item is None or not isinstance(item.value, str) or is_empty(item.value):
+        return None
+    resolver = Resolver(folder)
+    text = str(resolver.resolve(item, ()))
+    return None if resolver.problems else text
+
+
+def _duplicate_pools(document: Item, folder: Path) -> Iterator[Problem]:
+    lines: dict[str, int] = {}
+    for keys, item in _of_each_pool(document, "name"):
+        name = _text(item, folder)
+        if name in lines:
+            message = f"the pool on line {lines[name]} has this name too; rename one of the two"
+            yield Problem(item.line, keys, message)
+        elif name:
+            lines[name] = item.line
+
+
+def _driver_problems(document: Item, folder: Path, driver_model: DriverModels) -> list[Problem]:
+    problems: list[Problem] = []
+    for keys, item in _of_each_pool(document, "driver"):
+        kind = item.child("type")
+        name = _text(kind, folder)
+        if kind is None or name is None or len(problems) > MAX_PROBLEMS:
+            continue
+        try:
+            model = driver_model(name)
+        except AdapterError as error:
+            problems.append(Problem(kind.line, (*keys, "type"), str(error)))
+        else:
+            problems += validate(model, _without(item, "type"), keys, folder)[1]
+    return problems

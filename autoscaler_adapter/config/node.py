@@ -1,0 +1,143 @@
+"""A pool's `node` key, and the template that the autoscaler gets from it."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
+
+from autoscaler_adapter.config.fields import LabelKey, LabelValue, Name, Settings
+from autoscaler_adapter.core.quantity import format_quantity, parse_quantity
+from autoscaler_adapter.core.spec import Taint, Template
+
+_GPU = "nvidia.com/gpu"
+_ARCH_LABEL = "kubernetes.io/arch"
+_KEY_OF_RESOURCE = {
+    "cpu": "cpu",
+    "memory": "memory",
+    "pods": "pods",
+    "ephemeral-storage": "ephemeralStorage",
+    _GPU: "gpu",
+}
+# Past these, a number is a slip of the unit.
+_FEWEST_BYTES = 2**20
+_MOST_CORES = 10_000
+
+
+def _cores(text: str) -> str:
+    value = parse_quantity(text)
+    if value > _MOST_CORES or (value * 1000).denominator != 1:
+        raise ValueError(f"{text!r} is not a number of cores; write one such as 4, 0.5 or 500m")
+    return format_quantity(value)
+
+
+def _bytes(text: str) -> str:
+    value = parse_quantity(text)
+    if 0 < value < _FEWEST_BYTES:
+        raise ValueError(f"{text!r} is less than a megabyte; give the unit, as in 512Mi or 16Gi")
+    return format_quantity(value, in_bytes=True)
+
+
+def _amount(text: str) -> str:
+    value = parse_quantity(text)
+    return format_quantity(value, in_bytes=value >= _FEWEST_BYTES)
+
+
+def _not_zero(text: str) -> str:
+    if text == "0":
+        raise ValueError("no pod fits on a node with none; write what a new machine has")
+    return text
+
+
+def _other_resource(name: str) -> str:
+    if name in _KEY_OF_RESOURCE:
+        raise ValueError(f"this resource has its own key; set node.{_KEY_OF_RESOURCE[name]}")
+    return name
+
+
+Cores = Annotated[str, AfterValidator(_cores)]
+Bytes = Annotated[str, AfterValidator(_bytes)]
+Amount = Annotated[str, AfterValidator(_amount)]
+ResourceName = Annotated[LabelKey, AfterValidator(_other_resource)]
+
+
+class GpuConfig(Settings):
+    count: int = Field(ge=1, le=1_000)
+    type: Name
+
+
+class ReservedConfig(Settings):
+    cpu: Cores | None = None
+    memory: Bytes | None = None
+    ephemeral_storage: Bytes | None = None
+
+
+class TaintConfig(Settings):
+    key: LabelKey
+    value: LabelValue = ""
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]
+
+
+class NodeConfig(Settings):
+    """Quantities are kept in one spelling, so that 0.5 and 500m compare equal."""
+
+    cpu: Annotated[Cores, AfterValidator(_not_zero)]
+    memory: Annotated[Bytes, AfterValidator(_not_zero)]
+    pods: int = Field(default=110, ge=1, le=100_000)
+    ephemeral_storage: Bytes | None = None
+    arch: Literal["amd64", "arm64", "arm", "ppc64le", "riscv64", "s390x"] = "amd64"
+    gpu: GpuConfig | None = None
+    resources: dict[ResourceName, Amount] = Field(default={}, max_length=100)
+    reserved: ReservedConfig | None = None
+    labels: dict[LabelKey, LabelValue] = Field(default={}, max_length=500)
+    taints: tuple[TaintConfig, ...] = Field(default=(), max_length=100)
+
+    @field_validator("reserved")
+    @classmethod
+    def _leaves_room(cls, reserved: ReservedConfig | None, info: ValidationInfo) -> object:
+        for name, amount in reserved or ():
+            # A key that is absent from the data has a problem of its own.
+            if amount is None or name not in info.data:
+                continue
+            if parse_quantity(amount) >= parse_quantity(info.data[name] or "0"):
+                key = cls.model_fields[name].alias
+                raise ValueError(f"leaves no {key} for pods; reserve less than node.{key}")
+        return reserved
+
+    @field_validator("labels")
+    @classmethod
+    def _agrees_with_arch(cls, labels: dict[str, str], info: ValidationInfo) -> object:
+        if "arch" in info.data and labels.get(_ARCH_LABEL) not in (None, info.data["arch"]):
+            raise ValueError(f"{_ARCH_LABEL} differs from node.arch; set node.arch alone")
+        return labels
+
+    @field_validator("taints")
+    @classmethod
+    def _distinct(cls, taints: tuple[TaintConfig, ...]) -> object:
+        if len({(taint.key, taint.effect) for taint in taints}) < len(taints):
+            raise ValueError("two taints have the same key and effect; keep one of the two")
+        return taints
+
+    def template(self, gpu_label: str) -> Template:
+        capacity = {"cpu": self.cpu, "memory": self.memory, "pods": str(self.pods)}
+        labels = {"kubernetes.io/os": "linux", _ARCH_LABEL: self.arch}
+        if self.ephemeral_storage:
+            capacity["ephemeral-storage"] = self.ephemeral_storage
+        if self.gpu:
+            capacity[_GPU] = str(self.gpu.count)
+            labels[gpu_label] = self.gpu.type
+        capacity |= self.resources
+
+        allocatable = dict(capacity)
+        for name, amount in self.reserved or ():
+            if amount is not None:
+                resource = name.replace("_", "-")
+                left = parse_quantity(capacity[resource]) - parse_quantity(amount)
+                allocatable[resource] = format_quantity(left, in_bytes=name != "cpu")
+
+        return Template(
+            capacity=capacity,
+            allocatable=allocatable,
+            labels=labels | self.labels,
+            taints=tuple(Taint(taint.key, taint.value, taint.effect) for taint in self.taints),
+            arch=self.arch,
+            gpu_type=self.gpu.type if self.gpu else "",
+        )

@@ -1,0 +1,37 @@
+"""What is wrong with a config file, and where."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from autoscaler_adapter.core.faults import AdapterError
+from autoscaler_adapter.core.text import clip, printable
+from autoscaler_adapter.telemetry import mask
+
+MAX_PROBLEMS = 100
+
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    line: int  # 0 if it is about the whole file
+    keys: KeyPath
+    message: str  # "cause; cure"
+
+    def describe(self, file: Path) -> str:
+        place = f"{file}:{self.line}" if self.line else str(file)
+        keys = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.keys)
+        parts = (place, keys.removeprefix("."), self.message)
+        return ": ".join(printable(clip(mask(part))) for part in parts if part)
+
+
+class ConfigError(AdapterError):
+    """Every problem that was found in a file, one to a line."""
+
+    def __init__(self, file: Path, problems: Iterable[Problem]) -> None:
+        self.problems = sorted(dict.fromkeys(problems), key=lambda problem: problem.line)
+        lines = [problem.describe(file) for problem in self.problems[:MAX_PROBLEMS]]
+        if len(self.problems) > MAX_PROBLEMS:
+            lines.append(f"{file}: there are more problems; mend these first")
+        super().__init__("\n".join(lines))
