@@ -1,0 +1,31 @@
+import os
+
+import pytest
+
+# No test, nor a process that one starts, may find real credentials or a real cluster.
+for name in list(os.environ):
+    if name.startswith(("AWS_", "EXOSCALE_", "HCLOUD_", "KUBE", "AUTOSCALER_ADAPTER_")):
+        del os.environ[name]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    KUBECONFIG=os.devnull,
+)
+
+pytest_plugins = ["tests.support.mongo", "tests.support.adapter"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Show the end of each process's log under a failure, and say where the whole logs are."""
+    report = yield
+    folder = getattr(item, "funcargs", {}).get("tmp_path")
+    if report.failed and folder:
+        for log in sorted(folder.glob("*.log")):
+            lines = log.read_text(errors="replace").splitlines()[-20:]
+            report.sections.append((str(log), "\n".join(line[:400] for line in lines)))
+        report.sections.append(("logs", f"Every log of this test is kept in {folder}"))
+    return report

@@ -1,0 +1,23 @@
+"""The programs that tests run: from PATH, or else installed from conda-forge."""
+
+import asyncio
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+from autoscaler_adapter.store import conda
+from autoscaler_adapter.store.local import MONGODB_VERSION
+
+PACKAGES = {
+    "mongod": ("mongodb", MONGODB_VERSION),
+    "grpcurl": ("grpcurl", "1.9"),
+    "etcd": ("etcd", "3.4"),
+    "kube-apiserver": ("kubernetes-server", "1.34"),
+    "kube-scheduler": ("kubernetes-server", "1.34"),
+}
+
+
+@functools.cache
+def tool(name):
+    # In a thread, since the caller may be an async test whose loop is already running.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, conda.program(name, *PACKAGES[name])).result()
