@@ -47,6 +47,15 @@ class Item:
             return self.value[key]
         return None
 
+    def locate(self, keys: KeyPath) -> tuple["Item", KeyPath]:
+        """Follow those of the keys that the file has, and return them with what they lead to."""
+        item = self
+        followed: KeyPath = ()
+        for key in keys:
+            if child := item.child(key):
+                item, followed = child, (*followed, key)
+        return item, followed
+
 
 def decode(data: bytes) -> str:
     """Decode a file as an editor saved it: UTF-8, or UTF-16 or UTF-32, with or without a BOM."""

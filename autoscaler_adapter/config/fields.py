@@ -76,7 +76,7 @@ def _address(text: str) -> str:
 
 def _seconds(value: object) -> object:
     if isinstance(value, list | dict):
-        raise ValueError("not a duration; write one such as 30s or 5m")  # noqa: TRY004 - pydantic reports only ValueError
+        raise ValueError("not a duration; write one such as 30s or 5m")
     return parse_duration(value) if isinstance(value, str) else value
 
 

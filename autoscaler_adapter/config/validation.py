@@ -71,7 +71,7 @@ def _problems(
     # Unknown keys go first: the key that one of them stands for is not reported missing too.
     for detail in sorted(details, key=lambda detail: detail["type"] != "extra_forbidden"):
         location = detail["loc"]
-        item, path = _locate(root, location)
+        item, path = root.locate(location)
         if detail["type"] == "extra_forbidden":
             known = _known_keys(model, location[:-1])
             if nearest := _nearest(str(location[-1]), known):
@@ -100,15 +100,6 @@ def _message(detail: ErrorDetails, item: Item) -> str:
     if isinstance(item.value, str) and has_reference(item.value):
         return message.replace(repr(detail["input"]), f"the value of {item.value}")
     return message
-
-
-def _locate(item: Item, location: KeyPath) -> tuple[Item, KeyPath]:
-    """Follow pydantic's location as far as the file has it; it also names branches of unions."""
-    path: KeyPath = ()
-    for key in location:
-        if (child := item.child(key)) is not None:
-            item, path = child, (*path, key)
-    return item, path
 
 
 def _known_keys(model: type[Settings], location: KeyPath) -> list[str]:

@@ -1,0 +1,411 @@
+"""The config file: what it means, as people save it, and what they are told when it is wrong."""
+
+import contextlib
+import json
+
+import pytest
+import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from autoscaler_adapter import telemetry
+from autoscaler_adapter.config import ConfigError, ConfigPath, Duration, Opaque, Settings, load
+from autoscaler_adapter.config.display import resolved
+from autoscaler_adapter.config.traps import traps
+from autoscaler_adapter.core.faults import AdapterError
+from autoscaler_adapter.core.spec import Options, Taint, Template
+
+CLEAN = """\
+cluster: prod
+pools:
+  - name: general
+    min: 1
+    max: 20
+    node:
+      cpu: 500m
+      memory: 16Gi
+      labels: {team: ml}
+    driver:
+      type: toy
+      bootTime: 2s
+"""
+
+# Each example rewrites the whole file, so the fixtures can be shared.
+reusing_fixtures = settings(
+    deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow]
+)
+
+
+class Toy(Settings):
+    boot_time: Duration = 0
+    token: str | None = None
+    module: ConfigPath | None = None
+    params: Opaque = None
+
+
+def toy_model(kind):
+    if kind != "toy":
+        raise AdapterError("no such driver; write toy")
+    return Toy
+
+
+@pytest.fixture(autouse=True)
+def _no_secrets_from_other_tests(monkeypatch):
+    monkeypatch.setattr(telemetry, "_secrets", ())
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, driver_model=toy_model):
+        path = tmp_path / "adapter.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load(path, driver_model=driver_model)
+
+    return read
+
+
+@pytest.fixture
+def report(read, tmp_path):
+    def report(content, **options):
+        with pytest.raises(ConfigError) as caught:
+            read(content, **options)
+        return str(caught.value).replace(f"{tmp_path}/adapter.yaml:", "").splitlines()
+
+    return report
+
+
+def edited(old, new):
+    assert old in CLEAN
+    return CLEAN.replace(old, new)
+
+
+def with_node(*lines):
+    return edited("labels: {team: ml}", "\n      ".join(lines))
+
+
+def with_driver(line):
+    return edited("bootTime: 2s", line)
+
+
+def driver_of(config):
+    return config.pools["general"].driver.settings(Toy)
+
+
+def test_keys_that_are_left_out_get_their_defaults(read, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    config = read(CLEAN)
+    assert config.data_dir == tmp_path / "autoscaler-adapter" / "prod"
+    assert (config.mongo, config.kubernetes, config.grpc.tls) == (None, None, None)
+    assert (config.grpc.address, config.http.address) == ("127.0.0.1:8086", "127.0.0.1:8087")
+    assert dict(config.reconcile) == {"interval": 10, "lost_after": 30, "lease_duration": 15}
+    spec = config.specs["general"]
+    assert (spec.paused, spec.price_per_hour, spec.options) == (False, None, None)
+    assert "nvidia.com/gpu.product" not in spec.template.labels
+
+
+def test_the_template_offers_the_capacity_less_what_is_reserved(read):
+    text = with_node(
+        "arch: arm64",
+        "ephemeralStorage: 80G",
+        "gpu: {count: 2, type: nvidia-l4}",
+        "resources: {example.com/fpga: 1, hugepages-2Mi: 1Gi}",
+        "reserved: {cpu: 0.1, memory: 512Mi, ephemeralStorage: 1G}",
+        "labels: {team: ml}",
+        "taints: [{key: dedicated, effect: NoSchedule}]",
+    )
+    whole = {"pods": "110", "nvidia.com/gpu": "2", "example.com/fpga": "1", "hugepages-2Mi": "1Gi"}
+    assert read(text + "gpuLabel: example.com/gpu").specs["general"].template == Template(
+        capacity={"cpu": "500m", "memory": "16Gi", "ephemeral-storage": "80G", **whole},
+        allocatable={"cpu": "400m", "memory": "15872Mi", "ephemeral-storage": "79G", **whole},
+        labels={
+            "kubernetes.io/os": "linux",
+            "kubernetes.io/arch": "arm64",
+            "example.com/gpu": "nvidia-l4",
+            "team": "ml",
+        },
+        taints=(Taint("dedicated", "", "NoSchedule"),),
+        arch="arm64",
+        gpu_type="nvidia-l4",
+    )
+
+
+def test_options_are_none_unless_one_is_overridden(read):
+    assert read(CLEAN + "    options: {}").specs["general"].options is None
+    spec = read(CLEAN + "    options: {scaleDownUnneededTime: 0s}").specs["general"]
+    assert spec.options == Options(scale_down_unneeded_time=0)
+
+
+def test_relative_paths_start_at_the_files_folder(read, tmp_path):
+    config = read(with_driver("module: infra") + "dataDir: ./data")
+    assert (config.data_dir, driver_of(config).module) == (tmp_path / "data", tmp_path / "infra")
+
+
+SAVED_AS = {
+    "a BOM": CLEAN.encode("utf-8-sig"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "UTF-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 with no BOM": CLEAN.encode("utf-16-be"),
+    "UTF-32": CLEAN.encode("utf-32"),
+    "document markers": f"# ours\n---\n{CLEAN}---\n",
+    "JSON": json.dumps(yaml.safe_load(CLEAN), indent="\t"),
+    "quoted numbers": edited("max: 20", 'max: "20"'),
+    "a decimal quantity": edited("500m", "0.5"),
+    "another unit": edited("16Gi", "16384Mi"),
+    "keys with no value": CLEAN + "    options:\nmongo: ~\ngrpc: null\n",
+    "a merge key": edited("min: 1", "<<: [{min: 1, max: 5}, {min: 2}]"),
+}
+
+
+@pytest.mark.parametrize("way", SAVED_AS)
+def test_a_file_saved_in_another_way_gives_the_same_config(read, way):
+    assert read(SAVED_AS[way]) == read(CLEAN)
+
+
+def test_a_pool_inherits_from_an_anchored_one(read):
+    text = edited("  - name", "  - &base\n    name") + "  - {name: big, <<: *base, max: 50}\n"
+    general, big = read(text).specs.values()
+    assert (big.name, big.min, big.max, big.template) == ("big", 1, 50, general.template)
+
+
+@pytest.mark.parametrize("value", ["true", "no", "010", "1.10", "null", "1e3", "2024-01-01", ""])
+def test_a_label_value_stays_as_typed(read, value):
+    labels = read(with_node("labels:", f"  on: {value}")).specs["general"].template.labels
+    assert labels["on"] == value
+
+
+def test_free_form_values_get_a_type_only_in_their_json_spelling(read):
+    text = with_driver('params: [3, -1.5, true, null, "3", 010, 1.10, no, True, 1e+999, {a: [1]}]')
+    assert json.dumps(driver_of(read(text)).params) == (
+        '[3, -1.5, true, null, "3", "010", "1.10", "no", "True", "1e+999", {"a": [1]}]'
+    )
+
+
+MISTAKES = [
+    (edited("    min", "\tmin"), "4: YAML allows no tab here; indent with spaces"),
+    (edited("min: 1", "max: 1"), "5: pools[0].max: already set on line 4;"),
+    (edited("memory", "Memory"), "8: pools[0].node.Memory: unknown key; did you mean memory?"),
+    (CLEAN + "data_dir: x", "13: data_dir: unknown key; did you mean dataDir?"),
+    (CLEAN + "http: {zzz: 1}", "13: http.zzz: unknown key; the keys here are address"),
+    (edited("bootTime", "bootime"), "12: pools[0].driver.bootime: unknown key; did you mean bootT"),
+    (edited("toy", "boy"), "11: pools[0].driver.type: no such driver; write toy"),
+    (edited("      type: toy\n", ""), "10: pools[0].driver.type: missing;"),
+    (edited("      cpu: 500m\n", ""), "6: pools[0].node.cpu: missing;"),
+    (edited("16Gi", "16GB"), "8: pools[0].node.memory: '16GB' is not a quantity;"),
+    (edited("16Gi", "16"), "8: pools[0].node.memory: '16' is less than a megabyte; give the unit"),
+    (edited("500m", "500M"), "7: pools[0].node.cpu: '500M' is not a number of cores;"),
+    (edited("500m", "0"), "7: pools[0].node.cpu: no pod fits"),
+    (edited("2s", "2"), "12: pools[0].driver.bootTime: '2' is not a duration;"),
+    (edited("min: 1", "min: 21"), "5: pools[0].max: less than min;"),
+    (edited("max: 20", "max: 2.5"), "5: pools[0].max: not a whole number;"),
+    (edited("max: 20", "max: 10001"), "5: pools[0].max: too large; write at most 10000"),
+    (CLEAN + "    pricePerHour: nan", "13: pools[0].pricePerHour: not a number;"),
+    (edited("general", "a/b"), "3: pools[0].name: 'a/b' is not a valid name;"),
+    (edited("prod", "x" * 64), "1: cluster: 'xxx"),
+    (edited("team: ml", "team: m l"), "9: pools[0].node.labels.team: Kubernetes does not allow"),
+    (edited("team", "A.com/team"), "9: pools[0].node.labels.A.com/team: Kubernetes does not allow"),
+    (edited("team", "kubernetes.io/arch"), "9: pools[0].node.labels: kubernetes.io/arch differs"),
+    (with_node("taints: [{key: a, effect: No}]"), "9: pools[0].node.taints[0].effect: not a known"),
+    (with_node("taints: [&t {key: a, effect: NoExecute}, *t]"), "9: pools[0].node.taints: two"),
+    (with_node("reserved: {cpu: 1}"), "9: pools[0].node.reserved: leaves no cpu for pods;"),
+    (with_node("reserved: {ephemeralStorage: 1G}"), "9: pools[0].node.reserved: leaves no eph"),
+    (with_node("resources: {nvidia.com/gpu: 1}"), "9: pools[0].node.resources.nvidia.com/gpu: th"),
+    (CLEAN + CLEAN.partition("pools:\n")[2], "13: pools[1].name: the pool on line 3 has this name"),
+    (CLEAN + "grpc: {address: ':8086'}", "13: grpc: off loopback and without TLS"),
+    (CLEAN + "grpc: {address: 8086}", "13: grpc.address: '8086' is not an address;"),
+    (CLEAN + "grpc: {tls: {cert: a, key: b, clientCA: c}}", "13: grpc.tls.allowedClients: missing"),
+    (
+        CLEAN + "grpc: {tls: {cert: a, key: b, clientCA: c, allowedClients: []}}",
+        "13: grpc.tls.allowedClients: too few entries;",
+    ),
+    (CLEAN + "kubernetes: {}", "13: kubernetes: needs one way to the cluster;"),
+    (CLEAN + "reconcile: {interval: 0s}", "13: reconcile.interval: too small;"),
+    (CLEAN + "mongo: {uri: db.example}", "13: mongo.uri: not a MongoDB URI;"),
+    (CLEAN + "mongo: {uri: ${URI}}", "13: inside {...} or [...], ${...} needs quotes;"),
+    (with_driver("token: ${A:-b}"), "12: pools[0].driver.token: ${...} holds neither"),
+    (with_driver("token: ${A"), "12: pools[0].driver.token: ${ is never closed;"),
+    (with_driver("token: ${file:none}"), "12: pools[0].driver.token: there is no file"),
+    (with_driver("token: !env A"), "12: pools[0].driver.token: YAML tags are not supported;"),
+    (with_driver("token: *a"), "12: this alias has no anchor above it;"),
+    (with_driver("params: &a [*a]"), "12: this alias has no anchor above it;"),
+    (with_driver("token: \x1b"), "12: holds the control character '\\x1b'; remove it"),
+    (edited("ml", "caf\xe9").encode("latin-1"), "9: not UTF-8 or UTF-16 text;"),
+    (CLEAN + "---\ncluster: other", "14: a second document starts here;"),
+    ("# nothing\n", " the file is empty;"),
+    ("- a\n", "1: not a mapping;"),
+]
+
+
+@pytest.mark.parametrize(("text", "start"), MISTAKES, ids=[start for _, start in MISTAKES])
+def test_a_mistake_gets_one_message_with_its_line_and_the_cure(report, text, start):
+    [line] = report(text)
+    assert line.startswith(start)
+
+
+def test_every_problem_is_reported_at_once_in_the_files_order(report):
+    text = with_driver("bootTime: soon").replace("16Gi", "16GB").replace("prod", "${NO_SUCH_NAME}")
+    lines = report(text + "    min: 0\n  - {name: general, max: -1}")
+    assert [line.split(":")[0] for line in lines] == ["1", "8", "12", "13", "14", "14", "14", "14"]
+
+
+def test_a_missing_file_points_to_init(tmp_path):
+    with pytest.raises(ConfigError, match=r"no such file; .* init"):
+        load(tmp_path / "adapter.yaml")
+
+
+@pytest.mark.parametrize(
+    "grpc", ["{address: '[::1]:0'}", "{address: 'localhost:1'}", "{address: ':1', insecure: true}"]
+)
+def test_plaintext_is_allowed_on_loopback_or_when_asked_for(read, grpc):
+    assert read(f"{CLEAN}grpc: {grpc}").grpc.tls is None
+
+
+def doubling(first, times):
+    steps = [f"&a{i + 1} [*a{i}, *a{i}]" for i in range(times)]
+    return with_driver(f"params: [&a0 {first}, {', '.join(steps)}]")
+
+
+PAST_A_LIMIT = {
+    "size": (CLEAN + "#" * 4 * 2**20, "larger than 4 MiB"),
+    "nesting": (with_driver("params: " + "[" * 500), "nested more than 32 levels"),
+    "nesting by aliases": (
+        with_driver(f"params: [&a {'[' * 20}{']' * 20}, {'[' * 20}*a{']' * 20}]"),
+        "nested more than 32 levels",
+    ),
+    "values by aliases": (doubling("x", 25), "more than 200,000 keys and values"),
+    "text by aliases": (doubling("x" * 2**20, 5), "16 MiB of text"),
+    "problems": (CLEAN + "".join(f"key{i}: 1\n" for i in range(500)), "there are more problems"),
+}
+
+
+@pytest.mark.parametrize("limit", PAST_A_LIMIT)
+def test_a_file_past_a_limit_is_refused_in_few_lines(report, limit):
+    text, message = PAST_A_LIMIT[limit]
+    lines = report(text)
+    assert message in lines[-1]
+    assert len(lines) <= 101
+
+
+def test_a_thousand_pools_fit_and_one_more_does_not(read, report):
+    text = edited("  - name", "  - &base\n    name")
+    text += "".join(f"  - {{<<: *base, name: p{i}}}\n" for i in range(999))
+    assert len(read(text).specs) == 1_000
+    assert report(text + "  - {<<: *base, name: last}") == [
+        "2: pools: too many entries; give at most 1000"
+    ]
+
+
+def test_references_are_replaced_once_and_masked(read, monkeypatch):
+    monkeypatch.setenv("TOY_TOKEN", "s3cret-${HOME}")
+    config = read(with_driver("token: a ${TOY_TOKEN} $${TOY_TOKEN} $5"))
+    assert driver_of(config).token == "a s3cret-${HOME} ${TOY_TOKEN} $5"
+    assert telemetry.mask("it said s3cret-${HOME}") == "it said ***"
+
+
+def test_a_referenced_file_is_read_at_each_use(read, tmp_path):
+    token = tmp_path / "token"
+    token.write_text("first-token\n")
+    config = read(with_driver("token: ${file:token}"))
+    before = driver_of(config)
+    assert (before.token, before) == ("first-token", driver_of(config))
+    token.write_text("second-token\r\n", encoding="utf-8-sig")
+    assert driver_of(config).token == "second-token"
+    assert telemetry.mask("first-token second-token") == "*** ***"
+    token.write_text("x" * (2**20 + 1))
+    with pytest.raises(ConfigError, match=r":12: pools\[0\].driver.token: .* larger than 1 MiB"):
+        driver_of(config)
+
+
+def test_a_command_that_does_not_serve_needs_only_the_values_that_it_uses(read, report):
+    text = with_driver("token: ${UNSET_A}") + "grpc:\n  address: ${UNSET_B}\n"
+    assert len(report(text)) == 2
+    config = read(text, driver_model=None)
+    with pytest.raises(ConfigError, match="UNSET_A is not set"):
+        driver_of(config)
+    [line] = report(text + "mongo:\n  uri: ${UNSET_C}", driver_model=None)
+    assert "UNSET_C is not set" in line
+
+
+def test_an_error_does_not_repeat_a_referenced_value_however_short(report, monkeypatch):
+    monkeypatch.setenv("SIZE", "z9")
+    [line] = report(edited("16Gi", "${SIZE}"))
+    assert line.startswith("8: pools[0].node.memory: the value of ${SIZE} is not a quantity")
+
+
+def test_the_password_in_a_mongodb_uri_is_masked_in_each_spelling(read):
+    config = read(CLEAN + "mongo: {uri: 'mongodb://app:p%40ss-word@db.example/'}")
+    assert telemetry.mask(f"{config.mongo.uri} p@ss-word") == "mongodb://app:***@db.example/ ***"
+    assert "ss-word" not in repr(config)
+
+
+def test_the_resolved_config_hides_short_and_typed_in_secrets(read, monkeypatch):
+    monkeypatch.setenv("N", "7")
+    text = with_driver("token: typed").replace("20", "${N}") + "mongo:\n  uri: mongodb://a:b@c/"
+    shown = resolved(read(text), toy_model)
+    assert shown["mongo"] == {"uri": "mongodb://a:***@c/", "database": "autoscaler"}
+    assert shown["pools"][0]["max"] == "***"
+    assert shown["pools"][0]["driver"] == {"type": "toy", "bootTime": "0s", "token": "***"}
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "words"),
+    [
+        (edited("min: 1", "min: 0"), 6, "set ephemeralStorage"),
+        (edited("team", "nvidia.com/gpu.product"), 9, "GPU label and no GPU"),
+        (CLEAN + "    options: {zeroOrMaxNodeScaling: true}", 13, "from 1.35 on"),
+        (CLEAN + "grpc: {address: ':1', insecure: true}", 13, "can delete machines"),
+        (CLEAN + "kubernetes: {kubeconfig: none}", 13, "needs this file"),
+        (
+            edited("  - name", "  - &a\n    name") + "  - {<<: *a, name: b, pricePerHour: 1}",
+            3,
+            "set pricePerHour on every pool",
+        ),
+    ],
+    ids=["storage", "GPU label", "options", "plaintext", "missing file", "prices"],
+)
+def test_a_trap_is_named_with_its_line(read, text, line, words):
+    [trap] = traps(read(text))
+    assert trap.line == line
+    assert words in trap.message
+
+
+FRAGMENTS = [*"[]{}:,-#&*!|>'\"\t\n ?%0\\", "<<: ", "&a ", "*a", "${", "---\n", "~", "\u2028"]
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-(10**30), 10**30) | st.text("ab 01.:#\n'\"\xe9-"),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("abc"), inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@reusing_fixtures
+@given(st.lists(st.tuples(st.integers(0, len(CLEAN)), st.sampled_from(FRAGMENTS)), max_size=4))
+def test_a_mangled_file_is_read_or_reported_and_never_crashes(read, edits):
+    text = CLEAN
+    for at, fragment in edits:
+        text = text[:at] + fragment + text[at + 1 :]
+    with contextlib.suppress(ConfigError):
+        assert all(spec.min <= spec.max for spec in read(text).specs.values())
+
+
+@reusing_fixtures
+@given(st.binary(max_size=40))
+def test_arbitrary_bytes_get_a_printable_report(report, data):
+    assert all(line.isprintable() for line in report(data))
+
+
+@reusing_fixtures
+@given(st.data(), JSON)
+def test_a_value_of_any_shape_under_any_key_is_read_or_reported(read, data, value):
+    document = resolved(read(CLEAN), toy_model)
+    pool = document["pools"][0]
+    parent = data.draw(st.sampled_from([document, pool, pool["node"], pool["driver"]]))
+    parent[data.draw(st.sampled_from(sorted(parent)))] = value
+    with contextlib.suppress(ConfigError):
+        config = read(json.dumps(document))
+        assert config.specs.keys() == config.pools.keys()
+
+
+@reusing_fixtures
+@given(JSON)
+def test_json_in_a_free_form_value_arrives_unchanged(read, value):
+    params = driver_of(read(with_driver(f"params: {json.dumps([value])}"))).params
+    assert json.dumps(params) == json.dumps([value])
