@@ -88,4 +88,5 @@ async def _install(spec: str, prefix: Path, cache: Path) -> None:
             virtual_packages=rattler.VirtualPackage.detect(),
         )
         progress.update(task, total=sum(record.size or 0 for record in records))
-        await rattler.install(records, prefix, cache_dir=cache / "packages", reporter=Reporter())
+        reporter = Reporter()  # type: ignore[abstract]  # the other callbacks default to nothing
+        await rattler.install(records, prefix, cache_dir=cache / "packages", reporter=reporter)
