@@ -10,7 +10,9 @@ from autoscaler_adapter.config.sections import URI_PASSWORD
 from autoscaler_adapter.telemetry import MASK
 
 # A secret is best brought in by ${...}, but one that was typed in is kept off the screen too.
-_SECRET_KEY = re.compile(r"(token|secret|password|(api|access|secret|private)_?key)$", re.I)
+_SECRET_KEY = re.compile(
+    r"(token|secret|password|(api|access|secret|private)_?key)$", re.IGNORECASE
+)
 _AS_IN_THE_FILE: dict[str, Any] = {"mode": "json", "by_alias": True, "exclude_none": True}
 
 

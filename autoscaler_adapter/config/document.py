@@ -5,6 +5,7 @@ tree is built from the parser's events, which lets every limit apply before memo
 """
 
 import codecs
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,7 @@ _PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _TYPED_TAGS = {_STANDARD_TAG + name for name in ("bool", "int", "float", "null", "merge")}
 _TAGS = {None, "!", *_TYPED_TAGS, *(_STANDARD_TAG + name for name in ("str", "map", "seq"))}
+_NO_BREAK_SPACE = re.compile(r"^[ -]*(?:[\w./-]+:)?\xa0", re.MULTILINE)
 
 
 class Unquoted(str):
@@ -107,6 +109,12 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> Problem:
     line = lines[number - 1]
     if "\t" in line[: len(line) - len(line.lstrip())] or "'\\t'" in str(error.problem):
         return Problem(number, (), "YAML allows no tab here; indent with spaces")
+    if line.startswith("```"):
+        return Problem(number, (), "a Markdown fence was pasted with the YAML; remove it")
+    # The parser takes this for text, and stumbles only on a later line.
+    if space := _NO_BREAK_SPACE.search("\n".join(lines[:number])):
+        pasted = space.string.count("\n", 0, space.start()) + 1
+        return Problem(pasted, (), "holds a no-break space, as pasted text may; type a plain one")
     if "${" in line and "flow" in str(error.context):
         return Problem(number, (), 'inside {...} or [...], ${...} needs quotes; write "${...}"')
     cure = "check the indentation, and put quotes around text that holds punctuation"

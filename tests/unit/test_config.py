@@ -182,6 +182,8 @@ def test_free_form_values_get_a_type_only_in_their_json_spelling(read):
 
 MISTAKES = [
     (edited("    min", "\tmin"), "4: YAML allows no tab here; indent with spaces"),
+    (edited(": prod", ":\xa0prod"), "1: holds a no-break space"),
+    (f"```yaml\n{CLEAN}```", "1: a Markdown fence"),
     (edited("min: 1", "max: 1"), "5: pools[0].max: already set on line 4;"),
     (edited("memory", "Memory"), "8: pools[0].node.Memory: unknown key; did you mean memory?"),
     (CLEAN + "data_dir: x", "13: data_dir: unknown key; did you mean dataDir?"),
