@@ -1,0 +1,32 @@
+"""How long to wait before trying again."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Backoff:
+    first: float
+    longest: float
+
+    def delay(self, failures: int) -> float:
+        return min(self.first * 2.0 ** min(failures - 1, 32), self.longest)
+
+
+BACKEND_CALL = Backoff(first=1, longest=120)
+RAISE_TO_MIN = Backoff(first=30, longest=600)
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    """Where a series of attempts stands. The default is due at once."""
+
+    failures: int = 0
+    failed_at: float = 0.0
+    not_before: float = 0.0
+
+    def after_failure(self, backoff: Backoff, now: float, at_least: float = 0.0) -> "Retry":
+        failures = self.failures + 1
+        return Retry(failures, now, now + max(backoff.delay(failures), at_least))
+
+
+NO_RETRY = Retry()

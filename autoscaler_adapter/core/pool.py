@@ -1,0 +1,134 @@
+"""A pool's stored state, and the change that leads from one state to the next."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from autoscaler_adapter.core.backoff import NO_RETRY, Retry
+from autoscaler_adapter.core.checksum import Seal
+from autoscaler_adapter.core.faults import Fault
+from autoscaler_adapter.core.machine import Gone, Machine
+from autoscaler_adapter.core.roster import Memory, Roster
+from autoscaler_adapter.core.spec import PoolSpec
+
+
+@dataclass(frozen=True, slots=True)
+class GroupWrite:
+    """A write to a group: a removal of the named machines, or else a resize."""
+
+    at: float
+    size_before: int
+    size: int
+    machines: tuple[str, ...] = ()
+    tried_at: float = 0.0
+    accepted: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """What is known of a backend that owns a size."""
+
+    size: int
+    min: int
+    max: int
+    spares: int = 0
+    pending: GroupWrite | None = None  # stored before it is sent, kept until a listing shows it
+    drifted_from: int | None = None
+    problem: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What is stored of a pool besides its machines."""
+
+    listed: bool = False  # its first listing is stored
+    paused: bool = False  # by an operator; the config can pause it too
+    list_error: Fault | None = None
+    list_failing_since: float | None = None
+    raise_to_min: Retry = NO_RETRY
+    conflicts: tuple[str, ...] = ()  # listed providerIDs that another pool holds
+    announced: tuple[str, ...] = ()  # the conditions that history knows of
+    group: Group | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Damage:
+    """Why a stored pool cannot be trusted."""
+
+    cause: str
+    stored: Seal
+    repairable: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One step in a pool's history. With no effect, it is only a note there."""
+
+    action: str
+    detail: str
+    put: tuple[Machine, ...] = ()
+    gone: tuple[Gone, ...] = ()
+    facts: Facts | None = None
+    rewrite: bool = False  # `put` replaces every record; with no facts either, the pool goes
+
+    @property
+    def has_effect(self) -> bool:
+        return bool(self.put or self.gone or self.facts or self.rewrite)
+
+    @property
+    def erases(self) -> bool:
+        return self.rewrite and self.facts is None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Pool:
+    name: str
+    revision: int = 0
+    # Random ids of the latest commits, newest first. Unlike revisions, a restore cannot reuse them.
+    stamps: tuple[str, ...] = ()
+    machines: Roster = field(default_factory=Roster)
+    gone: Memory = field(default_factory=Memory)
+    facts: Facts = Facts()
+    damage: Damage | None = None
+
+    @property
+    def desired_count(self) -> int:
+        return self.machines.desired_count
+
+    @property
+    def seal(self) -> Seal:
+        """As stored, which in a damaged pool is not what the machines add up to."""
+        return self.damage.stored if self.damage else self.machines.seal
+
+    @property
+    def offered(self) -> bool:
+        """Whether the autoscaler may see it. Before a listing, an empty pool may not be empty."""
+        return self.facts.listed or self.damage is not None
+
+    def paused(self, spec: PoolSpec) -> bool:
+        return spec.paused or self.facts.paused or self.damage is not None
+
+    def bounds(self, spec: PoolSpec) -> tuple[int, int]:
+        """The overlap of our bounds and the backend's; without one, the backend's nearest size."""
+        group = self.facts.group
+        if group is None:
+            return spec.min, spec.max
+        return min(max(spec.min, group.min), group.max), max(min(spec.max, group.max), group.min)
+
+    def apply(self, change: Change) -> "Pool":
+        if change.erases:
+            return Pool(self.name)
+        if self.damage and change.has_effect and not (change.rewrite and self.damage.repairable):
+            # New checksums would vouch for the damage.
+            raise AssertionError(f"{change.action} would change the damaged pool {self.name}")
+        machines = Roster() if change.rewrite else self.machines
+        return replace(
+            self,
+            machines=machines.changed(change.put, [gone.name for gone in change.gone]),
+            gone=self.gone.adding(change.gone),
+            facts=change.facts or self.facts,
+            damage=None if change.rewrite else self.damage,
+        )
+
+
+Decision = Callable[[Pool, float], Change | None]
+"""Given a pool and the time: what to change, if anything. It may raise `RefusedError`."""
