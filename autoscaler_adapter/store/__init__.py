@@ -1,0 +1,100 @@
+"""Everything that is stored, behind one object. No other package knows of MongoDB."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+
+from autoscaler_adapter.core.cluster import Replica
+from autoscaler_adapter.core.history import Entry, Verdict
+from autoscaler_adapter.core.pool import Decision, Pool
+from autoscaler_adapter.store import history
+from autoscaler_adapter.store.database import TIMEOUT, Database, within
+from autoscaler_adapter.store.documents import REPLICAS, stored_at
+from autoscaler_adapter.store.follow import follow
+from autoscaler_adapter.store.lease import Lease, LeaseLostError, lease_holder
+from autoscaler_adapter.store.snapshot import Snapshot
+from autoscaler_adapter.store.tasks import Tasks
+from autoscaler_adapter.store.writer import Request, Writer
+
+__all__ = ["Lease", "LeaseLostError", "Store"]
+
+
+class Store:
+    """Whatever needs MongoDB raises `UnavailableError` when its time is up."""
+
+    def __init__(self, uri: str, database: str, cluster: str) -> None:
+        self._database = Database(uri, database, cluster)
+        self._tasks = Tasks()
+        self._snapshot = Snapshot(self._database, self._tasks)
+        self._writer = Writer(self._database, self._snapshot, self._tasks)
+        self.pools: Mapping[str, Pool] = self._snapshot.pools
+        """The snapshot: every stored pool, configured or not."""
+        self.loaded = self._snapshot.loaded
+        self.lease_freed = asyncio.Event()
+
+    def pool(self, name: str) -> Pool:
+        """From the snapshot. One that was never stored is empty."""
+        return self._snapshot.get(name)
+
+    def on_change(self, listener: Callable[[str], None]) -> None:
+        """Call `listener` with a pool's name whenever the snapshot of that pool is replaced."""
+        self._snapshot.listeners.append(listener)
+
+    async def load(self) -> None:
+        """Read and check every record, once."""
+        await self._database.require_transactions()
+        await self._snapshot.sync(6 * TIMEOUT, everything=True)
+
+    async def refresh(self, timeout: float = TIMEOUT) -> None:
+        await self._snapshot.sync(timeout)
+
+    async def follow(self) -> None:
+        """Load the snapshot and keep it current, until cancelled."""
+        await follow(self._database, self._snapshot, self.lease_freed.set)
+
+    async def write(
+        self,
+        pool: str,
+        *decisions: Decision,
+        actor: str,
+        timeout: float = TIMEOUT,
+        fence: Lease | None = None,
+    ) -> Verdict:
+        """Commit what `decisions` make of the pool as it is stored, or raise their refusal.
+
+        They may be called more than once. The snapshot shows the result when this returns.
+        """
+        request = Request(decisions, actor, time.monotonic() + timeout, fence)
+        return await self._writer.write(pool, request)
+
+    async def history(
+        self,
+        pool: str | None = None,
+        *,
+        machine: str | None = None,
+        since: float | None = None,
+        limit: int = 0,
+    ) -> list[Entry]:
+        """The latest `limit` entries, or all for 0, oldest first. `since` is in Unix time."""
+        return await history.search(self._database, pool, machine, since, limit)
+
+    def lease(self, holder: str, duration: float) -> Lease:
+        return Lease(self._database, holder, duration)
+
+    async def leader(self) -> str | None:
+        return await lease_holder(self._database)
+
+    async def report(self, replica: Replica, timeout: float = TIMEOUT) -> None:
+        document = REPLICAS.encode([replica])[0] | {"storedAt": stored_at(time.time())}
+        with within(timeout):
+            key = {"_id": self._database.key(replica.name)}
+            await self._database.replicas.replace_one(key, document, upsert=True)
+
+    async def replicas(self) -> list[Replica]:
+        with within(TIMEOUT):
+            found = await self._database.replicas.find({"_id": self._database.keys}).to_list(None)
+        return REPLICAS.decode(found)
+
+    async def close(self) -> None:
+        await self._tasks.drain()
+        await asyncio.to_thread(self._database.close)

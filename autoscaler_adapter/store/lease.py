@@ -1,0 +1,97 @@
+"""The lease that lets one replica reconcile."""
+
+import asyncio
+import secrets
+import time
+
+from pymongo.errors import DuplicateKeyError
+
+from autoscaler_adapter.core.faults import AdapterError
+from autoscaler_adapter.store.database import TIMEOUT, Database, Document, Session, within
+
+# Judged by the server's clock, so that the replicas' clocks need not agree.
+_LIVE: Document = {"$gt": [{"$add": ["$renewedAt", "$durationMs"]}, "$$NOW"]}
+
+
+class LeaseLostError(AdapterError):
+    def __init__(self) -> None:
+        super().__init__("this replica no longer holds the lease")
+
+
+class Lease:
+    """One term of leadership. Once lost, it stays lost."""
+
+    def __init__(self, database: Database, holder: str, duration: float) -> None:
+        self._database = database
+        self._holder = holder
+        self._duration = duration
+        self._token = secrets.token_hex(16)
+        self._ours = {"_id": database.cluster, "token": self._token}
+        self._held_until = 0.0
+        self._lost = False
+        # Fenced commits and renewals all write one document; in turn, they never conflict.
+        self.turn = asyncio.Lock()
+
+    @property
+    def remaining(self) -> float:
+        """Seconds in which no other replica can take over."""
+        return 0.0 if self._lost else max(0.0, self._held_until - time.monotonic())
+
+    def require(self) -> None:
+        if not self.remaining:
+            raise LeaseLostError
+
+    async def acquire(self) -> bool:
+        leases, cluster = self._database.leases, self._database.cluster
+        free = {"_id": cluster, "$or": [{"token": self._token}, {"$expr": {"$not": _LIVE}}]}
+        with within(self._duration / 3):
+            if await leases.find_one({"_id": cluster}) is None:
+                try:
+                    await leases.insert_one({"_id": cluster})
+                except DuplicateKeyError:
+                    return False
+            elif await leases.find_one(free) is None:
+                return False
+        # The last leader may have stopped inside a transaction that holds this document.
+        await self._database.end_orphans()
+        term = {"token": self._token, "holder": self._holder, "durationMs": self._duration * 1000}
+        return await self._extend(free, {"$set": term}, self._duration / 3)
+
+    async def renew(self) -> None:
+        async with self.turn:
+            self.require()
+            if not await self._extend(self._ours, {}, min(self.remaining, self._duration / 3)):
+                self._lost = True
+        self.require()
+
+    async def fence(self, session: Session) -> None:
+        """Make a transaction conflict with any takeover. A read would not."""
+        self.require()
+        update = {"$inc": {"writes": 1}}
+        result = await self._database.leases.update_one(self._ours, update, session=session)
+        self._lost = self._lost or not result.matched_count
+        self.require()
+
+    async def release(self) -> None:
+        held, self._lost = self.remaining, True
+        if held:
+            async with self.turn:
+                with within(min(held, 2.0)):
+                    free = {"$set": {"token": "", "durationMs": 0}}
+                    await self._database.leases.update_one(self._ours, free)
+
+    async def _extend(self, match: Document, update: Document, timeout: float) -> bool:
+        # Counted from before it is sent, our term ends before the server thinks so.
+        sent_at = time.monotonic()
+        with within(timeout):
+            renewed = {**update, "$currentDate": {"renewedAt": True}}
+            result = await self._database.leases.update_one(match, renewed)
+        if result.matched_count:
+            self._held_until = sent_at + self._duration
+        return bool(result.matched_count)
+
+
+async def lease_holder(database: Database) -> str | None:
+    with within(TIMEOUT):
+        lease = await database.leases.find_one({"_id": database.cluster, "$expr": _LIVE})
+    return str(lease["holder"]) if lease else None

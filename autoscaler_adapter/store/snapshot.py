@@ -1,0 +1,104 @@
+"""This replica's copy of every pool, and the ways in which it is brought up to date."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+from autoscaler_adapter.core.faults import UnavailableError
+from autoscaler_adapter.core.pool import Pool
+from autoscaler_adapter.store.database import TIMEOUT, Database, Document, within
+from autoscaler_adapter.store.documents import Head, descends_from, head_of, read_pool
+from autoscaler_adapter.store.tasks import Tasks
+
+_PARALLEL_LOADS = 4
+_BATCH = 5_000
+
+
+class Snapshot:
+    def __init__(self, database: Database, tasks: Tasks) -> None:
+        self._database = database
+        self._tasks = tasks
+        self._loads = asyncio.Semaphore(_PARALLEL_LOADS)
+        self.pools: dict[str, Pool] = {}
+        self.heads: dict[str, Head] = {}
+        self.loaded = asyncio.Event()
+        self.listeners: list[Callable[[str], None]] = []
+        # Held to load or commit a pool, so that an older state never lands on a newer one.
+        self.locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def get(self, name: str) -> Pool:
+        return self.pools.get(name) or Pool(name)
+
+    def publish(self, name: str, pool: Pool | None, head: Head | None) -> None:
+        if pool:
+            self.pools[name] = pool
+        else:
+            self.pools.pop(name, None)
+        if head:
+            self.heads[name] = head
+        else:
+            self.heads.pop(name, None)
+        for listener in self.listeners:
+            listener(name)
+
+    async def sync(self, timeout: float, *, everything: bool = False) -> None:
+        """Load the pools that differ in any way, since a restore lowers revisions."""
+        database = self._database
+        everything = everything or not self.loaded.is_set()
+        deadline = time.monotonic() + timeout
+        with within(timeout):
+            found = database.pools.find({"_id": database.keys}, ["revision", "stamp"])
+            documents = await found.batch_size(_BATCH).to_list(None)
+            heads = {d["_id"].partition("/")[2]: head_of(d) for d in documents}
+            if everything:
+                owners = await database.machines.distinct("pool", {"cluster": database.cluster})
+                names = {*heads, *self.pools, *(name for name in owners if isinstance(name, str))}
+            elif heads == self.heads:
+                return
+            else:
+                names = {n for n in (*heads, *self.heads) if heads.get(n) != self.heads.get(n)}
+        loads = [
+            self.catch_up(name, heads.get(name, (None, None))[1], everything) for name in names
+        ]
+        try:
+            async with asyncio.timeout(deadline - time.monotonic()):
+                await asyncio.gather(*map(asyncio.shield, loads))
+        except TimeoutError:
+            raise UnavailableError("MongoDB did not answer in time") from None
+        self.loaded.set()
+
+    def catch_up(self, name: str, stamp: object, whole: bool = False) -> asyncio.Task[None]:
+        """Load a pool, unless the commit with `stamp` turns out to be the latest known here."""
+
+        async def work() -> None:
+            async with self.locks[name]:
+                if whole or stamp not in self.get(name).stamps[:1]:
+                    await self.load(name, time.monotonic() + TIMEOUT, whole=whole)
+
+        return self._tasks.start(work())
+
+    async def load(self, name: str, deadline: float, *, whole: bool = False) -> None:
+        """Read what has changed, if that can be told, or else all of it. Hold the pool's lock."""
+        database, base = self._database, self.get(name)
+        scope: Document = {"cluster": database.cluster, "pool": name}
+        async with self._loads, database.transaction(deadline) as session:
+            document = await database.pools.find_one({"_id": database.key(name)}, session=session)
+            if not whole and document and head_of(document) == self.heads.get(name):
+                return
+            if not whole and document and descends_from(document, base):
+                scope["revision"] = {"$gt": base.revision}
+            else:
+                base = Pool(name)
+            machines, gone = [
+                await records.find(scope, session=session, batch_size=_BATCH).to_list(None)
+                for records in (database.machines, database.gone)
+            ]
+        if document is None and not machines:
+            self.publish(name, None, None)
+            return
+        pool = await asyncio.to_thread(read_pool, base, document, machines, gone)
+        if pool.damage and base.stamps:
+            await self.load(name, deadline, whole=True)
+        else:
+            self.publish(name, pool, head_of(document) if document else None)
