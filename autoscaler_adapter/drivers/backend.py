@@ -1,0 +1,158 @@
+"""A pool's driver as the rest of the program sees it: current, bounded in time, and tame."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any, cast
+
+import structlog
+
+from autoscaler_adapter.config import Config
+from autoscaler_adapter.core.duration import format_duration
+from autoscaler_adapter.core.faults import AdapterError, ErrorKind, Fault
+from autoscaler_adapter.core.listing import Listed, Listing, flaw
+from autoscaler_adapter.core.text import clip
+from autoscaler_adapter.drivers.contract import (
+    Driver,
+    DriverError,
+    GroupDriver,
+    MachineDriver,
+    PoolContext,
+)
+from autoscaler_adapter.drivers.registry import driver_class
+from autoscaler_adapter.telemetry import mask
+
+_LONGEST_RETRY_AFTER = 3600.0
+
+log = structlog.get_logger()
+
+
+class Backend:
+    """Every call raises `DriverError` and nothing else, with a masked message of bounded length."""
+
+    def __init__(self, config: Config, pool: str, *, listed_as: str | None = None) -> None:
+        """`listed_as` is the pool's name at the backend, where that is not its own."""
+        self._pool = pool
+        self._listed_as = listed_as or pool
+        self._drivers: list[Driver[Any]] = []  # the last is current; the others may have calls
+        self._built_from: object = None
+        self._in_flight = 0
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        pool = config.pools[self._pool]
+        self._section = pool.driver
+        self._context = PoolContext(
+            cluster=config.cluster,
+            pool=self._listed_as,
+            node=pool.node.model_dump(mode="json", by_alias=True, exclude_none=True),
+            config_dir=config.path.parent,
+            data_dir=config.data_dir,
+        )
+
+    @property
+    def concurrency(self) -> int:
+        return self._drivers[-1].concurrency if self._drivers else 0
+
+    async def list(self) -> Listing:
+        begun_at = time.time()
+        async with self._call("list") as driver:
+            if isinstance(driver, GroupDriver):
+                group = await driver.list_group()
+                group = replace(
+                    group,
+                    members=_tame_machines(group.members),
+                    launch_failure=group.launch_failure and _tame(group.launch_failure),
+                    problem=clip(mask(group.problem)),
+                )
+                listing = Listing(begun_at, group.members, group)
+            else:
+                machines = await cast(MachineDriver[Any], driver).list_machines()
+                listing = Listing(begun_at, _tame_machines(machines))
+            if problem := flaw(listing):
+                raise DriverError(ErrorKind.INVALID, f"the listing cannot be used: {problem}")
+            return listing
+
+    async def create(self, name: str) -> None:
+        async with self._call("create") as driver:
+            await cast(MachineDriver[Any], driver).create(name)
+
+    async def delete(self, name: str, provider_id: str) -> None:
+        async with self._call("delete") as driver:
+            await cast(MachineDriver[Any], driver).delete(name, provider_id)
+
+    async def remove(self, members: Sequence[Listed]) -> None:
+        async with self._call("remove") as driver:
+            await cast(GroupDriver[Any], driver).remove(members)
+
+    async def resize(self, size: int) -> None:
+        async with self._call("resize") as driver:
+            await cast(GroupDriver[Any], driver).resize(size)
+
+    async def aclose(self) -> None:
+        await self._close_drivers(keep=0)
+
+    @asynccontextmanager
+    async def _call(self, verb: str) -> AsyncIterator[Driver[Any]]:
+        self._in_flight += 1
+        try:
+            driver = self._current_driver()
+            seconds = driver.list_timeout if verb == "list" else driver.timeout
+            try:
+                async with asyncio.timeout(seconds) as limit:
+                    yield driver
+            except TimeoutError:
+                if not limit.expired():
+                    raise
+                message = f"{verb} did not finish within {format_duration(seconds)}"
+                raise DriverError(ErrorKind.TRANSIENT, message) from None
+        except Exception as error:
+            raise _typed(error) from None
+        finally:
+            self._in_flight -= 1
+            if not self._in_flight:
+                await self._close_drivers(keep=1)
+
+    def _current_driver(self) -> Driver[Any]:
+        """Settings are read at each use, so a reloaded config or a rotated secret takes effect."""
+        kind = driver_class(self._section.type)
+        settings = self._section.settings(kind.settings_model)
+        if self._built_from != (kind, settings, self._context):
+            self._drivers.append(kind.build(settings, self._context))
+            self._built_from = (kind, settings, self._context)
+        return self._drivers[-1]
+
+    async def _close_drivers(self, keep: int) -> None:
+        count = max(0, len(self._drivers) - keep)
+        retired, self._drivers = self._drivers[:count], self._drivers[count:]
+        for driver in retired:
+            try:
+                async with asyncio.timeout(driver.list_timeout):
+                    await driver.close()
+            except Exception as error:
+                log.warning("a driver did not close", pool=self._pool, cause=repr(error))
+
+
+def _typed(error: Exception) -> DriverError:
+    wait = 0.0
+    if isinstance(error, DriverError):
+        fault = error.fault
+        wait = (
+            min(error.retry_after, _LONGEST_RETRY_AFTER) if math.isfinite(error.retry_after) else 0
+        )
+    elif isinstance(error, AdapterError):
+        fault = Fault(ErrorKind.INVALID, str(error))
+    else:
+        fault = Fault(ErrorKind.TRANSIENT, f"{type(error).__name__}: {error}")
+    return DriverError(fault.kind, _tame(fault).message, retry_after=wait)
+
+
+def _tame(fault: Fault) -> Fault:
+    return Fault(fault.kind, clip(mask(fault.message).strip()))
+
+
+def _tame_machines(machines: Sequence[Listed]) -> Sequence[Listed]:
+    return [replace(m, error=_tame(m.error)) if m.error else m for m in machines]

@@ -1,0 +1,160 @@
+"""Any backend, through a program that answers `list`, `create` and `delete`."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from autoscaler_adapter.config import Opaque
+from autoscaler_adapter.drivers import (
+    DriverError,
+    Duration,
+    ErrorKind,
+    Fault,
+    Listed,
+    MachineDriver,
+    PoolContext,
+    Settings,
+    State,
+    process,
+)
+
+_PROTOCOL_VERSION = 1
+_STATES = {state.value: state for state in State}
+_KINDS = {kind.value: kind for kind in ErrorKind}
+
+
+class ExecSettings(Settings):
+    command: list[str] = Field(min_length=1)
+    params: dict[str, Opaque] = Field(default_factory=dict)
+    env: dict[str, str] = Field(default_factory=dict)
+    timeout: Duration = Field(default=15 * 60, gt=0)
+    list_timeout: Duration = Field(default=60, gt=0)
+    concurrency: int = Field(default=10, ge=1, le=1000)
+
+
+class _Error(BaseModel):
+    kind: str | None = None
+    message: str | None = None
+    retry_after: float | None = Field(default=None, alias="retryAfter")
+
+
+class _Failure(BaseModel):
+    error: _Error | str
+
+
+class _Machine(BaseModel):
+    name: str
+    state: str
+    provider_id: str | None = Field(default=None, alias="providerID")
+    error: _Error | str | None = None
+
+
+class _Listing(BaseModel):
+    machines: Annotated[list[_Machine], Field(fail_fast=True)]
+
+
+class ExecDriver(MachineDriver[ExecSettings]):
+    settings_model = ExecSettings
+
+    def __init__(self, settings: ExecSettings, context: PoolContext) -> None:
+        super().__init__(settings, context)
+        self.timeout = settings.timeout
+        self.list_timeout = settings.list_timeout
+        self.concurrency = settings.concurrency
+
+    async def list_machines(self) -> Sequence[Listed]:
+        return parse_listing(await self._run("list"))
+
+    async def create(self, name: str) -> None:
+        await self._run("create", name=name)
+
+    async def delete(self, name: str, provider_id: str) -> None:
+        await self._run("delete", name=name, **({"providerID": provider_id} if provider_id else {}))
+
+    async def _run(self, verb: str, **fields: Any) -> bytes:
+        context, (program, *arguments) = self.context, self.settings.command
+        request = {
+            "version": _PROTOCOL_VERSION,
+            "cluster": context.cluster,
+            "pool": context.pool,
+            "params": self.settings.params,
+            "node": context.node,
+            **fields,
+        }
+        result = await process.run(
+            [str(context.config_dir / program) if "/" in program else program, *arguments, verb],
+            cwd=context.config_dir,
+            env=self.settings.env,
+            stdin=json.dumps(request).encode() + b"\n",
+            end_on_overflow=verb == "list",
+        )
+        if verb == "list" and result.overflowed:
+            limit = f"{process.MAX_OUTPUT // 2**20} MiB"
+            raise DriverError(ErrorKind.INVALID, f"list printed over {limit}; print fewer fields")
+        if result.status != 0:
+            raise parse_failure(verb, result)
+        return result.stdout
+
+
+def parse_listing(output: bytes) -> list[Listed]:
+    """Anything but a whole listing raises: taken for an empty pool, it would replace them all."""
+    try:
+        listing = _Listing.model_validate_json(_text(output))
+    except (ValidationError, UnicodeError) as error:
+        raise DriverError(
+            ErrorKind.INVALID,
+            f"list {_fault_in(output, error)}; it must print one JSON object, "
+            '{"machines": [{"name", "providerID", "state"}]}, and log to standard error',
+        ) from None
+    return [
+        Listed(
+            machine.name,
+            _STATES.get(machine.state.lower(), State.UNKNOWN),
+            machine.provider_id or "",
+            _fault(machine.error, "the backend lists it as failed") if machine.error else None,
+        )
+        for machine in listing.machines
+    ]
+
+
+def parse_failure(verb: str, result: process.Exit) -> DriverError:
+    ended = f"exited with {result.status}" if result.status > 0 else f"got signal {-result.status}"
+    fallback = result.stderr or f"{verb} {ended}, and printed no error"
+    # A program that logs to standard output still has its error on the last line.
+    with suppress(UnicodeError):
+        text = _text(result.stdout).strip()
+        for candidate in (text, text.rpartition("\n")[2]):
+            with suppress(ValidationError):
+                error = _Failure.model_validate_json(candidate).error
+                fault = _fault(error, fallback)
+                wait = error.retry_after if isinstance(error, _Error) else None
+                return DriverError(fault.kind, fault.message, retry_after=wait or 0.0)
+    return DriverError(ErrorKind.TRANSIENT, fallback)
+
+
+def _text(output: bytes) -> str:
+    return output.decode(json.detect_encoding(output))
+
+
+def _fault(error: _Error | str, fallback: str) -> Fault:
+    if isinstance(error, str):
+        return Fault(ErrorKind.TRANSIENT, error or fallback)
+    kind = _KINDS.get((error.kind or "").lower(), ErrorKind.TRANSIENT)
+    return Fault(kind, error.message or fallback)
+
+
+def _fault_in(output: bytes, error: ValidationError | UnicodeError) -> str:
+    """Says where, and quotes nothing: the output may hold secrets that we do not know of."""
+    if not output.strip():
+        return "printed nothing"
+    if isinstance(error, UnicodeError):
+        return "printed something that is not UTF-8"
+    first = error.errors(include_input=False)[0]
+    place = ".".join(map(str, first["loc"]))
+    return f"printed no listing ({place + ': ' if place else ''}{first['msg']})"
+
+
+DRIVER = ExecDriver

@@ -1,0 +1,94 @@
+"""The two driver contracts.
+
+A driver only speaks to its backend. It does not retry, wait out a backoff or remember what it was
+asked: the reconciler does. Any call may be cancelled, and any may be repeated after a crash.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+from autoscaler_adapter.config import Settings
+from autoscaler_adapter.core.faults import AdapterError, ErrorKind, Fault
+from autoscaler_adapter.core.listing import GroupListing, Listed
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+class DriverError(AdapterError):
+    """A failed backend call. Any other exception from a driver counts as transient."""
+
+    def __init__(self, kind: ErrorKind, message: str, *, retry_after: float = 0.0) -> None:
+        self.fault = Fault(ErrorKind(kind), message)
+        self.retry_after = retry_after
+        super().__init__(str(self.fault))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PoolContext:
+    """The pool that a driver works for."""
+
+    cluster: str
+    pool: str
+    node: Mapping[str, Any]
+    """The pool's `node` section."""
+    config_dir: Path
+    data_dir: Path
+
+
+class Driver(ABC, Generic[SettingsT]):
+    settings_model: ClassVar[type[Settings]]
+    """The keys of the pool's `driver` section, apart from `type`."""
+
+    timeout: float = 120.0
+    """Seconds after which a write is cancelled."""
+    list_timeout: float = 60.0
+    concurrency: int = 10
+    """Creates and deletes in flight at once. A group gets one write at a time."""
+
+    def __init__(self, settings: SettingsT, context: PoolContext) -> None:
+        """Do no I/O here. A new driver is made whenever a setting or a secret changes."""
+        self.settings = settings
+        self.context = context
+
+    @classmethod
+    def build(cls, settings: SettingsT, context: PoolContext) -> "Driver[SettingsT]":
+        """Override it where the settings choose between the two contracts."""
+        return cls(settings, context)
+
+    async def close(self) -> None:
+        """Free what the driver holds. No call is in flight."""
+
+
+class MachineDriver(Driver[SettingsT]):
+    """A backend that makes machines under our names."""
+
+    @abstractmethod
+    async def list_machines(self) -> Sequence[Listed]:
+        """Every machine of this cluster's pool and no other, as of now. If in doubt, raise."""
+
+    @abstractmethod
+    async def create(self, name: str) -> None:
+        """Return once the machine exists or is on its way, also if it did already."""
+
+    @abstractmethod
+    async def delete(self, name: str, provider_id: str) -> None:
+        """Return once it is gone or going, also if it was already. `provider_id` may be empty."""
+
+
+class GroupDriver(Driver[SettingsT]):
+    """A backend that owns a size, and names machines itself."""
+
+    @abstractmethod
+    async def list_group(self) -> GroupListing:
+        """The whole group, as of now. If in doubt, raise."""
+
+    @abstractmethod
+    async def remove(self, members: Sequence[Listed]) -> None:
+        """Remove these members, lowering the size once for each. Skip any that are leaving."""
+
+    @abstractmethod
+    async def resize(self, size: int) -> None:
+        """Set the size. It is below the listed one only if the listing said `can_lower`."""

@@ -1,0 +1,48 @@
+"""Finding the driver for a `driver.type`. A module is imported only if a pool uses it."""
+
+import difflib
+import pkgutil
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from autoscaler_adapter.config import Settings
+from autoscaler_adapter.core.faults import AdapterError
+from autoscaler_adapter.drivers import backends
+from autoscaler_adapter.drivers.contract import Driver
+
+ENTRY_POINT_GROUP = "autoscaler_adapter.drivers"
+
+
+def _built_in() -> dict[str, EntryPoint]:
+    names = (module.name for module in pkgutil.iter_modules(backends.__path__))
+    return {n: EntryPoint(n, f"{backends.__name__}.{n}:DRIVER", ENTRY_POINT_GROUP) for n in names}
+
+
+@cache
+def driver_class(kind: str) -> type[Driver[Any]]:
+    built_in = _built_in()
+    known = {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)} | built_in
+    if kind not in known:
+        nearest = difflib.get_close_matches(kind.lower(), known, n=1)
+        cure = (
+            f"did you mean {nearest[0]}?" if nearest else f"use one of {', '.join(sorted(known))}"
+        )
+        raise AdapterError(f"there is no driver {kind!r}; {cure}")
+    try:
+        found = known[kind].load()
+    except Exception as error:
+        if kind in built_in and isinstance(error, ModuleNotFoundError):
+            cure = f"run `pip install 'autoscaler-adapter[{kind}]'`"
+            raise AdapterError(f"the {kind} driver needs {error.name}; {cure}") from None
+        raise AdapterError(f"the {kind} driver does not load ({error!r}); reinstall it") from None
+    if not (
+        isinstance(found, type) and issubclass(found, Driver) and hasattr(found, "settings_model")
+    ):
+        cure = "it must name a MachineDriver or GroupDriver that has a settings_model"
+        raise AdapterError(f"the entry point {known[kind].value} is no driver; {cure}")
+    return found
+
+
+def settings_model(kind: str) -> type[Settings]:
+    return driver_class(kind).settings_model

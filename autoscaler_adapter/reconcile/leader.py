@@ -1,0 +1,106 @@
+"""Competing for the lease, and running a worker for each pool while it is held."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+import structlog
+
+from autoscaler_adapter.config import Config
+from autoscaler_adapter.core.faults import UnavailableError
+from autoscaler_adapter.core.review import announce
+from autoscaler_adapter.reconcile.claims import Claims
+from autoscaler_adapter.reconcile.waiting import nap
+from autoscaler_adapter.reconcile.worker import ACTOR, PoolWorker
+from autoscaler_adapter.store import Lease, LeaseLostError, Store
+
+log = structlog.get_logger()
+
+
+class Reconciler:
+    def __init__(self, config: Config, store: Store, replica: str) -> None:
+        self._config, self._store, self._replica = config, store, replica
+        self._reconfigured = asyncio.Event()
+        self._workers: dict[str, tuple[PoolWorker, asyncio.Task[None]]] = {}
+        self.leading = False
+        store.on_change(self._wake)
+
+    def configure(self, config: Config) -> None:
+        self._config = config
+        self._reconfigured.set()
+
+    async def run(self) -> None:
+        """Until cancelled. Then the backend calls end first, and the lease is freed after."""
+        await self._store.loaded.wait()
+        while True:
+            lease = self._store.lease(self._replica, self._config.reconcile.lease_duration)
+            try:
+                await self._acquire(lease)
+                log.info("this replica now reconciles", replica=self._replica)
+                self.leading = True
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._keep(lease))
+                    tasks.create_task(self._supervise(lease, tasks))
+            except* LeaseLostError:
+                log.warning("this replica lost the lease", replica=self._replica)
+            finally:
+                self.leading = False
+                self._workers.clear()
+                with suppress(UnavailableError):
+                    await lease.release()
+
+    async def _acquire(self, lease: Lease) -> None:
+        while True:
+            with suppress(UnavailableError):
+                if await lease.acquire():
+                    await self._store.refresh(lease.remaining / 2)  # see all the last leader did
+                    return
+            timing = self._config.reconcile
+            await nap(self._store.lease_freed, min(timing.interval, timing.lease_duration / 3) / 2)
+
+    async def _keep(self, lease: Lease) -> None:
+        """Renew it. The end of its time raises, even in the middle of a renewal."""
+        while True:
+            await asyncio.sleep(lease.remaining / 3)
+            with suppress(UnavailableError, TimeoutError):
+                async with asyncio.timeout(lease.remaining):
+                    await lease.renew()
+            lease.require()
+
+    async def _supervise(self, lease: Lease, tasks: asyncio.TaskGroup) -> None:
+        claims = Claims(self._store, ())
+        applied = None
+        while True:
+            config = self._config
+            claims.configured = config.specs
+            for name, (worker, task) in list(self._workers.items()):
+                if name not in config.specs or task.done():
+                    task.cancel()
+                    del self._workers[name]
+                elif config is not applied:
+                    worker.configure(config)
+            for name in config.specs.keys() - self._workers.keys():
+                worker = PoolWorker(name, config, self._store, lease, claims)
+                self._workers[name] = worker, tasks.create_task(_contained(name, worker))
+            applied = config
+            await self._announce_abandoned(lease)
+            await nap(self._reconfigured, config.reconcile.interval)
+
+    async def _announce_abandoned(self, lease: Lease) -> None:
+        for name in self._store.pools.keys() - self._config.specs.keys():
+            with suppress(UnavailableError):
+                await self._store.write(
+                    name, partial(announce, spec=None), actor=ACTOR, fence=lease
+                )
+
+    def _wake(self, pool: str) -> None:
+        if running := self._workers.get(pool):
+            running[0].wake()
+
+
+async def _contained(name: str, worker: PoolWorker) -> None:
+    """A bug that one pool's state sets off stops that pool alone, for one interval."""
+    try:
+        await worker.run()
+    except Exception:
+        log.exception("a pool's worker crashed, and will be restarted", pool=name)

@@ -1,0 +1,41 @@
+"""A replica's report on itself, which `status` reads."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from autoscaler_adapter.core.cluster import Replica
+from autoscaler_adapter.core.faults import UnavailableError
+from autoscaler_adapter.reconcile.waiting import nap
+from autoscaler_adapter.store import Store
+
+_PERIOD = 10.0
+
+
+class Liveness:
+    def __init__(self, store: Store, name: str) -> None:
+        self._store = store
+        self._news = asyncio.Event()
+        self.replica = Replica(name, started_at=time.time(), alive_until=0.0)
+
+    def refreshed(self) -> None:
+        """The autoscaler has called. That is stored at once only if it ends a silence."""
+        now = time.time()
+        if now - (self.replica.last_refresh_at or 0.0) > 2 * _PERIOD:
+            self._news.set()
+        self.replica = replace(self.replica, last_refresh_at=now)
+
+    async def run(self) -> None:
+        await self._store.loaded.wait()
+        try:
+            while True:
+                await self._report(alive_for=3 * _PERIOD, timeout=_PERIOD / 2)
+                await nap(self._news, _PERIOD)
+        finally:
+            await self._report(alive_for=0, timeout=1)
+
+    async def _report(self, alive_for: float, timeout: float) -> None:
+        with suppress(UnavailableError):
+            replica = replace(self.replica, alive_until=time.time() + alive_for)
+            await self._store.report(replica, timeout)

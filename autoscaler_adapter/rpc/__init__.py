@@ -1,0 +1,1 @@
+"""The CloudProvider service. Reads come from memory; writes go through the store."""

@@ -1,0 +1,169 @@
+"""The 15 calls. Each returns its reply serialised, so that a read can hand out stored bytes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.any_pb2 import Any as AnyMessage
+
+from autoscaler_adapter._pb import externalgrpc_pb2 as pb
+from autoscaler_adapter.core import nodes, pricing, scaling
+from autoscaler_adapter.core.faults import AdapterError, Code, RefusedError
+from autoscaler_adapter.core.limits import MAX_RECORDS
+from autoscaler_adapter.core.pool import Decision
+from autoscaler_adapter.rpc import wire
+from autoscaler_adapter.rpc.access import caller
+from autoscaler_adapter.rpc.offers import Offers
+from autoscaler_adapter.store import Store
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_EMPTY = b""
+_NO_GROUP = pb.NodeGroupForNodeResponse(nodeGroup=pb.NodeGroup()).SerializeToString()
+_LONGEST_WAIT = 4.5  # the autoscaler's own deadline is 5 s
+
+
+class Provider:
+    def __init__(self, offers: Offers, store: Store, refreshed: Callable[[], None]) -> None:
+        self._offers = offers
+        self._store = store
+        self._refreshed = refreshed
+        self._sightings: dict[str, asyncio.Task[None]] = {}
+
+    async def Refresh(self, request: pb.RefreshRequest, context: Context) -> bytes:
+        await self._store.refresh(_time_left(context))
+        self._refreshed()
+        return _EMPTY
+
+    async def Cleanup(self, request: pb.CleanupRequest, context: Context) -> bytes:
+        """One autoscaler is leaving, and another may take over."""
+        return _EMPTY
+
+    async def NodeGroups(self, request: pb.NodeGroupsRequest, context: Context) -> bytes:
+        groups = [offer.group for offer in self._offers.all()]
+        return pb.NodeGroupsResponse(nodeGroups=groups).SerializeToString()
+
+    async def NodeGroupForNode(
+        self, request: pb.NodeGroupForNodeRequest, context: Context
+    ) -> bytes:
+        node = request.node
+        provider_id = node.providerID
+        found = nodes.locate(self._offers.pools().values(), provider_id, node.name)
+        if found is None:
+            return _NO_GROUP
+        pool, machine = found
+        if machine.sighting or not provider_id or provider_id != machine.provider_id:
+            ref = wire.node_ref(node)
+            if (
+                not pool.damage
+                and nodes.sighting_after(machine, ref, time.time()) != machine.sighting
+            ):
+                self._record_sighting(pool.name, ref, caller(context))
+        return self._offers.get(pool.name).group_reply
+
+    async def NodeGroupTargetSize(
+        self, request: pb.NodeGroupTargetSizeRequest, context: Context
+    ) -> bytes:
+        return self._offers.get(request.id).size_reply
+
+    async def NodeGroupNodes(self, request: pb.NodeGroupNodesRequest, context: Context) -> bytes:
+        return self._offers.get(request.id).nodes_reply
+
+    async def NodeGroupIncreaseSize(
+        self, request: pb.NodeGroupIncreaseSizeRequest, context: Context
+    ) -> bytes:
+        decision = partial(
+            scaling.increase, spec=self._offers.spec(request.id), delta=request.delta
+        )
+        return await self._write(request.id, decision, context)
+
+    async def NodeGroupDecreaseTargetSize(
+        self, request: pb.NodeGroupDecreaseTargetSizeRequest, context: Context
+    ) -> bytes:
+        decision = partial(
+            scaling.decrease, spec=self._offers.spec(request.id), delta=request.delta
+        )
+        return await self._write(request.id, decision, context)
+
+    async def NodeGroupDeleteNodes(
+        self, request: pb.NodeGroupDeleteNodesRequest, context: Context
+    ) -> bytes:
+        spec = self._offers.spec(request.id)
+        if len(request.nodes) > MAX_RECORDS:
+            message = f"a pool has at most {MAX_RECORDS} machines; name each node once"
+            raise RefusedError(Code.INVALID_ARGUMENT, message)
+        named = [wire.node_ref(node) for node in request.nodes]
+        return await self._write(
+            request.id, partial(scaling.delete_nodes, spec=spec, nodes=named), context
+        )
+
+    async def NodeGroupTemplateNodeInfo(
+        self, request: pb.NodeGroupTemplateNodeInfoRequest, context: Context
+    ) -> bytes:
+        return wire.template_reply(self._offers.spec(request.id)).SerializeToString()
+
+    async def NodeGroupGetOptions(
+        self, request: pb.NodeGroupAutoscalingOptionsRequest, context: Context
+    ) -> bytes:
+        overrides = self._offers.spec(request.id).options
+        if overrides is None:
+            return _EMPTY
+        return wire.options_reply(overrides, request.defaults).SerializeToString()
+
+    async def GPULabel(self, request: pb.GPULabelRequest, context: Context) -> bytes:
+        return pb.GPULabelResponse(label=self._offers.config.gpu_label).SerializeToString()
+
+    async def GetAvailableGPUTypes(
+        self, request: pb.GetAvailableGPUTypesRequest, context: Context
+    ) -> bytes:
+        types = (spec.template.gpu_type for spec in self._offers.config.specs.values())
+        known = {gpu_type: AnyMessage() for gpu_type in types if gpu_type}
+        return pb.GetAvailableGPUTypesResponse(gpuTypes=known).SerializeToString()
+
+    async def PricingNodePrice(
+        self, request: pb.PricingNodePriceRequest, context: Context
+    ) -> bytes:
+        node = wire.node_ref(request.node)
+        found = nodes.locate(self._offers.pools().values(), node.provider_id, node.name)
+        pool = (
+            found[0].name if found else pricing.template_pool(node.name, self._offers.config.specs)
+        )
+        if pool is None:
+            raise RefusedError(
+                Code.NOT_FOUND, f"node {str(node)!r} is in no pool, so it has no price"
+            )
+        price = pricing.node_price(self._offers.spec(pool), wire.hours(request))
+        return pb.PricingNodePriceResponse(price=price).SerializeToString()
+
+    async def PricingPodPrice(self, request: pb.PricingPodPriceRequest, context: Context) -> bytes:
+        price = pricing.pod_price(*wire.pod_requests(request), wire.hours(request))
+        return pb.PricingPodPriceResponse(price=price).SerializeToString()
+
+    async def _write(self, pool: str, decision: Decision, context: Context) -> bytes:
+        await self._store.write(pool, decision, actor=caller(context), timeout=_time_left(context))
+        return _EMPTY
+
+    def _record_sighting(self, pool: str, node: nodes.NodeRef, actor: str) -> None:
+        """In the background, since a read waits for nothing. A later delete queues behind it."""
+
+        async def record() -> None:
+            try:
+                with suppress(AdapterError):  # the next loop's call tries again
+                    await self._store.write(
+                        pool, partial(nodes.record_sighting, node=node), actor=actor
+                    )
+            finally:
+                del self._sightings[node.name]
+
+        if node.name not in self._sightings:
+            self._sightings[node.name] = asyncio.create_task(record())
+
+
+def _time_left(context: Context) -> float:
+    """Short of the caller's deadline, so that it hears why and does not just time out."""
+    remaining: float | None = context.time_remaining()
+    return _LONGEST_WAIT if remaining is None else min(0.85 * remaining, _LONGEST_WAIT)

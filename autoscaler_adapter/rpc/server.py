@@ -1,0 +1,94 @@
+"""The gRPC server: the provider, health and reflection on one port."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+import structlog
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from autoscaler_adapter._pb import externalgrpc_pb2 as pb
+from autoscaler_adapter.config import Config
+from autoscaler_adapter.core.faults import AdapterError, RefusedError, UnavailableError
+from autoscaler_adapter.core.text import printable
+from autoscaler_adapter.rpc.provider import Context, Provider
+from autoscaler_adapter.telemetry import mask
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["CloudProvider"]
+SERVICE_NAME: str = _SERVICE.full_name
+
+MAX_REQUEST_BYTES = 16 * 2**20
+_GRACE = 5.0  # longer than any call waits
+
+log = structlog.get_logger()
+
+
+class Server:
+    def __init__(self, config: Config, provider: Provider) -> None:
+        options = {
+            "grpc.so_reuseport": 0,  # or a second process would silently share the port
+            "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+        }
+        self._server = grpc.aio.server(options=list(options.items()))
+        self._health = health.aio.HealthServicer()
+        handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            method.name: grpc.unary_unary_rpc_method_handler(
+                _answering(getattr(provider, method.name), getattr(pb, method.input_type.name))
+            )
+            for method in _SERVICE.methods
+        }
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)]
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+        wanted = config.grpc.address
+        try:
+            port = self._server.add_insecure_port(wanted)
+        except RuntimeError:
+            cure = "stop what listens there, or change grpc.address"
+            raise AdapterError(f"cannot listen on {wanted}; {cure}") from None
+        self.address = f"{wanted.rpartition(':')[0]}:{port}"
+
+    async def start(self) -> None:
+        await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
+        await self._server.start()
+
+    async def mark_serving(self) -> None:
+        await self._set_health(health_pb2.HealthCheckResponse.SERVING)
+
+    async def stop(self) -> None:
+        """Refuse new calls, and let those in flight end."""
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(_GRACE)
+
+    async def _set_health(self, status: Any) -> None:
+        for service in ("", SERVICE_NAME):
+            await self._health.set(service, status)
+
+
+def _answering(
+    method: Callable[[Any, Context], Awaitable[bytes]], request_type: Any
+) -> Callable[[bytes, Context], Awaitable[bytes]]:
+    """The one place where a call's failure becomes a status."""
+    parse = request_type.FromString
+
+    async def answer(request: bytes, context: Context) -> bytes:
+        try:
+            return await method(parse(request), context)
+        except RefusedError as refusal:
+            code, message = grpc.StatusCode[refusal.code.name], str(refusal)
+        except UnavailableError as error:
+            code, message = grpc.StatusCode.UNAVAILABLE, str(error)
+        except DecodeError:
+            code, message = grpc.StatusCode.INVALID_ARGUMENT, f"not a {request_type.__name__}"
+        except Exception:
+            log.exception("a call crashed", method=method.__name__)
+            code, message = grpc.StatusCode.INTERNAL, "a bug in the adapter; its log has the trace"
+        return await context.abort(code, printable(mask(message)))
+
+    return answer
