@@ -1,0 +1,3 @@
+from autoscaler_adapter.cli import main
+
+main()

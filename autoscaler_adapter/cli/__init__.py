@@ -1,0 +1,61 @@
+"""The command line. A command imports what is slow to load only once it runs."""
+
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from autoscaler_adapter.cli import check, history, init, serve, status, verify
+from autoscaler_adapter.cli.options import BAD_USAGE, FAILED, PROGRAM, UsageError
+from autoscaler_adapter.core.faults import AdapterError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (init.init, check.check, serve.serve, status.status, history.history, verify.verify):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(PROGRAM, version(PROGRAM))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Let the Kubernetes cluster-autoscaler scale node pools on any infrastructure.
+
+    Start with `init`, then `serve`.
+    """
+
+
+def main() -> None:
+    """Run a command. Every failure leaves through here, so that it is masked."""
+    try:
+        app(prog_name=PROGRAM)
+    except Exception as error:
+        from autoscaler_adapter.cli.output import tell
+        from autoscaler_adapter.config import ConfigError
+
+        if isinstance(error, ConfigError):
+            tell(str(error))
+            sys.exit(BAD_USAGE)
+        if isinstance(error, AdapterError):
+            tell(f"error: {error}")
+        else:
+            tell(f"{traceback.format_exc()}error: this is a bug in {PROGRAM}; please report it")
+        sys.exit(BAD_USAGE if isinstance(error, UsageError) else FAILED)

@@ -1,0 +1,27 @@
+"""`check`: the config as `serve` would understand it."""
+
+from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, Output
+from autoscaler_adapter.core.text import counted
+
+
+def check(config_file: ConfigFile = DEFAULT_CONFIG, output: Output = Format.TEXT) -> None:
+    """Validate the config, print it resolved, and warn of traps."""
+    import yaml
+
+    from autoscaler_adapter.cli.output import masked, show_json, tell
+    from autoscaler_adapter.config import load
+    from autoscaler_adapter.config.display import resolved
+    from autoscaler_adapter.config.traps import traps
+    from autoscaler_adapter.drivers.registry import settings_model
+
+    config = load(config_file, driver_model=settings_model)
+    understood = resolved(config, settings_model)
+    warnings = [trap.describe(config_file) for trap in traps(config)]
+    if output is Format.JSON:
+        show_json({"config": understood, "warnings": warnings})
+        return
+    print(yaml.safe_dump(masked(understood), sort_keys=False), end="", flush=True)
+    for warning in warnings:
+        tell(f"warning: {warning}")
+    pools = counted(len(config.specs), "pool")
+    tell(f"{config_file} is valid: {pools}, {counted(len(warnings), 'warning')}.")

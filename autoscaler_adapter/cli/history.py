@@ -1,0 +1,40 @@
+"""`history`: who changed what, when and why."""
+
+import time
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, OnlyPool, Output
+from autoscaler_adapter.core.duration import parse_duration
+
+
+def _seconds(text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def history(
+    pool: OnlyPool = None,
+    machine: Annotated[
+        str | None,
+        typer.Option(metavar="NAME-OR-ID", help="Follow one machine, by any of its names or ids."),
+    ] = None,
+    since: Annotated[
+        float | None,
+        typer.Option(metavar="DURATION", parser=_seconds, help="Go back this far, such as 2d."),
+    ] = None,
+    config_file: ConfigFile = DEFAULT_CONFIG,
+    output: Output = Format.TEXT,
+) -> None:
+    """Show who changed what, when and why."""
+    from autoscaler_adapter.cli.stored import with_store
+    from autoscaler_adapter.cli.views.history import show_history
+
+    start = None if since is None else time.time() - since
+    with_store(
+        config_file, partial(show_history, pool=pool, machine=machine, since=start, output=output)
+    )

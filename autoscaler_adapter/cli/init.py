@@ -1,0 +1,28 @@
+"""`init`: a config to start from."""
+
+import shlex
+from importlib.resources import files
+
+from autoscaler_adapter.cli.options import DEFAULT_CONFIG, PROGRAM, ConfigFile
+from autoscaler_adapter.core.faults import AdapterError
+from autoscaler_adapter.core.text import printable
+
+
+def init(config_file: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Write a config with simulated pools, ready to serve."""
+    starter = files("autoscaler_adapter.cli").joinpath("starter.yaml").read_bytes()
+    try:
+        if not config_file.parent.exists():
+            config_file.parent.mkdir(parents=True)
+        with config_file.open("xb") as stream:
+            stream.write(starter)
+    except FileExistsError:
+        raise AdapterError(
+            f"{config_file} exists, and was left as it is; name a new file with --config"
+        ) from None
+    except OSError as error:
+        raise AdapterError(
+            f"cannot write {config_file} ({error.strerror}); name another file with --config"
+        ) from None
+    flag = "" if config_file == DEFAULT_CONFIG else f" --config {shlex.quote(str(config_file))}"
+    print(printable(f"Wrote {config_file}. Next: {PROGRAM} serve{flag}"))

@@ -1,0 +1,51 @@
+"""The arguments and exit statuses that commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autoscaler_adapter.core.faults import AdapterError
+
+PROGRAM = "autoscaler-adapter"
+DEFAULT_CONFIG = Path("adapter.yaml")
+
+FAILED = 1  # a problem was found, or the action failed
+BAD_USAGE = 2  # or a bad config
+
+
+class UsageError(AdapterError):
+    """An argument that is well formed, but names nothing."""
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+def _pool_names(context: typer.Context, incomplete: str) -> list[str]:
+    from autoscaler_adapter.config import load
+
+    try:
+        config = load(Path(context.params.get("config_file") or DEFAULT_CONFIG))
+    except AdapterError:
+        return []
+    return [name for name in config.specs if name.startswith(incomplete)]
+
+
+ConfigFile = Annotated[
+    Path,
+    typer.Option(
+        "--config",
+        "-c",
+        envvar="AUTOSCALER_ADAPTER_CONFIG",
+        metavar="FILE",
+        help="The config file.",
+    ),
+]
+Output = Annotated[Format, typer.Option("--output", "-o", help="Text for people, or JSON.")]
+OnlyPool = Annotated[
+    str | None,
+    typer.Argument(metavar="[POOL]", help="Show this pool alone.", autocompletion=_pool_names),
+]

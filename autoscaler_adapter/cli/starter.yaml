@@ -1,0 +1,60 @@
+# This file runs as it is: its pools are simulated, so they cost nothing and need no account.
+# After an edit, `autoscaler-adapter check` validates it and prints it with every default.
+# In a value, ${NAME} reads the environment and ${file:PATH} reads a file; both are masked.
+
+# Scopes the records, so that many clusters can share one MongoDB.
+cluster: demo
+
+# Without this, `serve` runs a private MongoDB under dataDir. Several replicas need a shared one.
+# mongo:
+#   uri: ${MONGO_URI}
+
+# By default, a folder for this cluster in your user's state directory.
+# dataDir: ./data
+
+grpc:
+  # The autoscaler's cloud config points here. Off loopback, it needs tls.
+  address: 127.0.0.1:8086
+  # tls:
+  #   cert: tls.crt
+  #   key: tls.key
+  #   clientCA: ca.crt
+  #   allowedClients: [cluster-autoscaler]
+
+pools:
+  - name: general
+    # The autoscaler sets the size, between these two. Editing this file never removes a machine.
+    min: 0
+    max: 20
+    # What a new machine will offer. The autoscaler plans with it while the pool is empty.
+    node:
+      cpu: 4
+      memory: 16Gi
+      ephemeralStorage: 80Gi
+      reserved: {cpu: 100m, memory: 512Mi}
+    # For the autoscaler's --expander=price.
+    pricePerHour: 0.05
+    driver:
+      type: simulated
+      bootTime: 2s
+    # For real machines, name a program that can list, create and delete them:
+    # driver:
+    #   type: exec
+    #   command: [./machines.sh]
+    #   params: {zone: a}
+
+  - name: gpu
+    min: 0
+    max: 4
+    node:
+      cpu: 8
+      memory: 32Gi
+      ephemeralStorage: 200Gi
+      gpu: {count: 1, type: nvidia-l4}
+      labels: {team: ml}
+      taints:
+        - {key: nvidia.com/gpu, value: present, effect: NoSchedule}
+    pricePerHour: 0.80
+    driver:
+      type: simulated
+      bootTime: 5s

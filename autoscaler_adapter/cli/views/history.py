@@ -1,0 +1,92 @@
+"""History entries, as JSON and as a table."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from autoscaler_adapter.cli.options import Format
+from autoscaler_adapter.cli.output import show, show_json, table, tell, text, timestamp
+from autoscaler_adapter.cli.stored import require_pool
+from autoscaler_adapter.config import Config
+from autoscaler_adapter.core.history import Entry, Outcome, Totals
+from autoscaler_adapter.store import Store
+
+# A table that nothing narrows shows this many. JSON is never cut.
+_LATEST = 200
+
+
+async def show_history(
+    config: Config,
+    store: Store,
+    *,
+    pool: str | None,
+    machine: str | None,
+    since: float | None,
+    output: Format,
+) -> None:
+    whole = output is Format.JSON or since is not None or machine is not None
+    entries = await store.history(pool, machine=machine, since=since, limit=0 if whole else _LATEST)
+    # A forgotten pool is unknown, but still has a history.
+    if pool is not None and not entries and not await store.history(pool, limit=1):
+        require_pool(config, store, pool)
+
+    if output is Format.JSON:
+        show_json({"entries": [_entry_json(entry) for entry in entries]})
+    elif not entries:
+        tell("No history matches.")
+    else:
+        headers = ["TIME (UTC)", "POOL", "ACTOR", "DESIRED", "CHECKSUM", "CHANGE"]
+        show(table(headers, map(_row, entries)))
+        if not whole and len(entries) == _LATEST:
+            tell(f"These are the latest {_LATEST} entries; --since goes further back.")
+
+
+def totals_json(totals: Totals) -> dict[str, object]:
+    return {
+        "desiredCount": totals.desired_count,
+        "dsChecksum": totals.ds_checksum,
+        "csChecksum": totals.cs_checksum,
+    }
+
+
+def _entry_json(entry: Entry) -> object:
+    return {
+        "at": timestamp(entry.at),
+        "pool": entry.pool,
+        "actor": entry.actor,
+        "action": entry.action,
+        "outcome": entry.outcome,
+        "detail": entry.detail,
+        "repeats": entry.repeats,
+        "before": totals_json(entry.before),
+        "after": totals_json(entry.after),
+        "machines": [
+            {
+                "name": machine.name,
+                "providerID": machine.provider_id or None,
+                "phase": machine.phase,
+            }
+            for machine in entry.machines
+        ],
+    }
+
+
+def _row(entry: Entry) -> Sequence[object]:
+    before, after = entry.before, entry.after
+    repeats = f" ({entry.repeats} times)" if entry.repeats > 1 else ""
+    style = "red" if entry.outcome is Outcome.REFUSED else ""
+    return (
+        f"{datetime.fromtimestamp(entry.at, UTC):%m-%d %H:%M:%S}",
+        entry.pool,
+        entry.actor,
+        _step(before.desired_count, after.desired_count),
+        _step(_short(before.ds_checksum), _short(after.ds_checksum)),
+        text(f"{entry.action}: {entry.detail}{repeats}", style),
+    )
+
+
+def _step(before: object, after: object) -> str:
+    return str(after) if before == after else f"{before} > {after}"
+
+
+def _short(checksum: str) -> str:
+    return checksum.rpartition(":")[2][:4] or "-"
