@@ -122,7 +122,9 @@ class Writer:
             return attempt
         async with AsyncExitStack() as turn, self._database.transaction(deadline) as session:
             # In the same snapshot as the write below, which an earlier attempt conflicts with.
-            earlier = in_doubt and await history.committed(self._database, session, [*in_doubt])
+            earlier = None
+            if in_doubt:
+                earlier = await history.committed(self._database, session, [*in_doubt])
             if not earlier:
                 await write(self._database, session, commit)
                 if attempt.fence:
