@@ -70,13 +70,11 @@ def _of_record(pool: Pool, spec: PoolSpec | None) -> Iterator[tuple[str, str]]:
         yield "ChecksumMismatch", f"{damage.cause}; the pool is paused until you {cure}"
     if spec is None:
         if pool.machines:
-            yield (
-                "Abandoned",
-                (
-                    f"the pool is out of the config, but has {counted(len(pool.machines))}; "
-                    "put it back with min: 0 and max: 0 to empty it, or `forget` it"
-                ),
+            message = (
+                f"the pool is out of the config, but has {counted(len(pool.machines))}; "
+                "put it back with min: 0 and max: 0 to empty it, or `forget` it"
             )
+            yield "Abandoned", message
     elif spec.paused:
         yield "Paused", "paused in the config; remove `paused: true` to resume"
     elif pool.facts.paused:
@@ -90,34 +88,28 @@ def _of_backend(pool: Pool, spec: PoolSpec, now: float) -> Iterator[tuple[str, s
     if facts.conflicts:
         yield "ProviderIDConflict", f"{some(facts.conflicts)}; list each machine in one pool only"
     if missing := mass_loss(pool):
-        yield (
-            "MassLoss",
-            (
-                f"{counted(len(missing))} vanished together ({_names(missing)}), so none is replaced; "
-                "check the driver's credentials, and if they are truly gone, `remove --force` them"
-            ),
+        message = (
+            f"{counted(len(missing))} vanished together ({_names(missing)}), so none is replaced; "
+            "check the driver's credentials, or `remove --force` them if they are gone"
         )
+        yield "MassLoss", message
     lowest, _ = pool.bounds(spec)
     if pool.desired_count < lowest and now < facts.raise_to_min.not_before:
         wait = facts.raise_to_min.not_before - facts.raise_to_min.failed_at
-        yield (
-            "BackingOff",
-            (
-                f"below its min of {lowest} after a failure or a removal; "
-                f"it is raised again after a wait of {wait:.0f}s"
-            ),
+        message = (
+            f"below its min of {lowest} after a failure or a removal; "
+            f"it is raised again after a wait of {wait:.0f}s"
         )
+        yield "BackingOff", message
     if facts.group and facts.group.problem:
         yield "BackendFailing", facts.group.problem
     if facts.group and facts.group.drifted_from is not None:
-        yield (
-            "Drift",
-            (
-                f"something lowered the group's size from {facts.group.drifted_from} to "
-                f"{facts.group.size}, and it is being put back; if Terraform manages the group, "
-                "list its size (desired_capacity on AWS) under lifecycle.ignore_changes"
-            ),
+        message = (
+            f"something lowered the group's size from {facts.group.drifted_from} to "
+            f"{facts.group.size}, and it is being put back; if Terraform manages the group, "
+            "list its size (desired_capacity on AWS) under lifecycle.ignore_changes"
         )
+        yield "Drift", message
 
 
 def _of_calls(pool: Pool) -> Iterator[tuple[str, str]]:

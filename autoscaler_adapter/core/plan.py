@@ -136,6 +136,11 @@ def _needs(machine: Machine) -> Verb | None:
     return Verb.CREATE if machine.created_at is None else None
 
 
+def call_begun(pool: Pool, now: float, *, spec: PoolSpec, call: Call) -> Change | None:
+    """A group's write is stored before it is sent, so that the next leader waits for it too."""
+    return group.write_begun(pool, now, spec=spec, write=call.write) if call.write else None
+
+
 def call_ended(
     pool: Pool, now: float, *, spec: PoolSpec, call: Call, fault: Fault | None
 ) -> Change | None:

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from autoscaler_adapter.core.faults import Code, RefusedError
 from autoscaler_adapter.core.quantity import parse_quantity
 from autoscaler_adapter.core.spec import PoolSpec
+from autoscaler_adapter.core.text import clip
 
 TEMPLATE_PREFIX = "template-node-for-"
 
@@ -34,4 +36,7 @@ def template_pool(node_name: str, pools: Iterable[str]) -> str | None:
 
 def _value(resources: Resources) -> float:
     priced = (name for name in _RATES if name in resources)
-    return sum(_RATES[name] * float(parse_quantity(resources[name])) for name in priced)
+    try:
+        return sum(_RATES[name] * float(parse_quantity(resources[name])) for name in priced)
+    except ValueError as error:
+        raise RefusedError(Code.INVALID_ARGUMENT, clip(str(error), 200)) from None

@@ -10,7 +10,6 @@ import structlog
 
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.core.faults import UnavailableError
-from autoscaler_adapter.core.group import write_begun
 from autoscaler_adapter.core.history import Verdict
 from autoscaler_adapter.core.limits import MACHINES_PER_WRITE
 from autoscaler_adapter.core.listing import Listing
@@ -19,12 +18,13 @@ from autoscaler_adapter.core.plan import (
     Call,
     Progress,
     Verb,
+    call_begun,
     call_ended,
     due_calls,
     listing_due_at,
     retry_due_at,
 )
-from autoscaler_adapter.core.pool import Decision, GroupWrite, Pool
+from autoscaler_adapter.core.pool import Decision, Pool
 from autoscaler_adapter.core.review import announce, announce_damage, review
 from autoscaler_adapter.drivers import DriverError
 from autoscaler_adapter.drivers.backend import Backend
@@ -137,7 +137,7 @@ class PoolWorker:
     async def _call(self, call: Call, listing: Listing | None) -> None:
         failed, wait = True, 0.0
         try:
-            if call.write and not await self._announce_write(call.write):
+            if call.write and not await self._store_write(call):
                 return
             self._lease.require()
             fault = None
@@ -153,12 +153,10 @@ class PoolWorker:
             self._progress = self._progress.ended(call, time.time(), failed=failed, wait=wait)
             self._woken.set()
 
-    async def _announce_write(self, write: GroupWrite) -> bool:
-        """Store a group's write before it is sent, so that the next leader waits for it too."""
-        group = (
-            await self._write(partial(write_begun, spec=self._spec, write=write))
-        ).pool.facts.group
-        return group is not None and group.pending == write
+    async def _store_write(self, call: Call) -> bool:
+        verdict = await self._write(partial(call_begun, spec=self._spec, call=call))
+        group = verdict.pool.facts.group
+        return group is not None and group.pending == call.write
 
     async def _send(self, call: Call, listing: Listing | None) -> None:
         if call.write is None:

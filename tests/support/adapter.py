@@ -231,3 +231,12 @@ def make_adapter(tmp_path, mongo, database):
 def adapter(make_adapter):
     """A running Adapter with one empty simulated pool, `general`."""
     return make_adapter()
+
+
+def status_of(call):
+    """The status code that a call ends with."""
+    try:
+        call()
+    except grpc.RpcError as error:
+        return error.code()
+    return grpc.StatusCode.OK
