@@ -47,5 +47,5 @@ ConfigFile = Annotated[
 Output = Annotated[Format, typer.Option("--output", "-o", help="Text for people, or JSON.")]
 OnlyPool = Annotated[
     str | None,
-    typer.Argument(metavar="[POOL]", help="Show this pool alone.", autocompletion=_pool_names),
+    typer.Argument(metavar="POOL", help="Show this pool alone.", autocompletion=_pool_names),
 ]

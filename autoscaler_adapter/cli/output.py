@@ -21,10 +21,10 @@ def text(value: object, style: str = "") -> Text:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A table whose last column takes the squeeze on a narrow terminal."""
+    """On a narrow terminal, cells fold: an id or a cause is never cut short."""
     grid = Table(box=None, pad_edge=False, header_style="bold")
     for header in headers:
-        grid.add_column(header, overflow="fold", no_wrap=header != headers[-1])
+        grid.add_column(header, overflow="fold")
     for row in rows:
         grid.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in row))
     return grid

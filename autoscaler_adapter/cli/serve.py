@@ -4,7 +4,7 @@ from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile
 
 
 def serve(config_file: ConfigFile = DEFAULT_CONFIG) -> None:
-    """Answer the cluster-autoscaler and reconcile the pools, until stopped."""
+    """Answer the autoscaler and reconcile the pools."""
     import uvloop
 
     from autoscaler_adapter import service

@@ -1,10 +1,14 @@
 """History entries, as JSON and as a table."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.text import Text
+
 from autoscaler_adapter.cli.options import Format
-from autoscaler_adapter.cli.output import show, show_json, table, tell, text, timestamp
+from autoscaler_adapter.cli.output import console, show, show_json, table, tell, text, timestamp
 from autoscaler_adapter.cli.stored import require_pool
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.core.history import Entry, Outcome, Totals
@@ -12,6 +16,7 @@ from autoscaler_adapter.store import Store
 
 # A table that nothing narrows shows this many. JSON is never cut.
 _LATEST = 200
+_TABLE_WIDTH = 130
 
 
 async def show_history(
@@ -34,8 +39,7 @@ async def show_history(
     elif not entries:
         tell("No history matches.")
     else:
-        headers = ["TIME (UTC)", "POOL", "ACTOR", "DESIRED", "CHECKSUM", "CHANGE"]
-        show(table(headers, map(_row, entries)))
+        show(*_as_text(entries))
         if not whole and len(entries) == _LATEST:
             tell(f"These are the latest {_LATEST} entries; --since goes further back.")
 
@@ -70,7 +74,18 @@ def _entry_json(entry: Entry) -> object:
     }
 
 
-def _row(entry: Entry) -> Sequence[object]:
+def _as_text(entries: Sequence[Entry]) -> Iterator[RenderableType]:
+    """A table, or where that would squeeze the change, a heading and a paragraph for each entry."""
+    if console().width >= _TABLE_WIDTH:
+        headers = ["TIME (UTC)", "POOL", "ACTOR", "DESIRED", "CHECKSUM", "CHANGE"]
+        yield table(headers, map(_row, entries))
+        return
+    for at, pool, actor, desired, checksum, change in map(_row, entries):
+        yield text(f"{at} UTC  {pool}  {actor}  desired {desired} ({checksum})", "bold")
+        yield Padding.indent(change, 4)
+
+
+def _row(entry: Entry) -> tuple[str, str, str, str, str, Text]:
     before, after = entry.before, entry.after
     repeats = f" ({entry.repeats} times)" if entry.repeats > 1 else ""
     style = "red" if entry.outcome is Outcome.REFUSED else ""

@@ -1,0 +1,64 @@
+"""The reference pages cover the public surface, and their examples are valid."""
+
+import re
+from pathlib import Path
+from typing import get_args
+
+import pytest
+import typer
+
+from autoscaler_adapter.cli import app
+from autoscaler_adapter.config import Settings, load
+from autoscaler_adapter.config.sections import PoolSection, Sections
+from autoscaler_adapter.drivers.registry import settings_model
+
+DOCS = Path(__file__).parents[2] / "docs"
+CONFIG = (DOCS / "config.md").read_text()
+COMMANDS = (DOCS / "commands.md").read_text()
+PROGRAM = typer.main.get_command(app)
+
+
+def sections_in(annotation):
+    if arguments := get_args(annotation):
+        return [section for argument in arguments for section in sections_in(argument)]
+    return [annotation] if isinstance(annotation, type) and issubclass(annotation, Settings) else []
+
+
+def keys_of(model, prefix=""):
+    for field in model.model_fields.values():
+        match sections_in(field.annotation):
+            case [section] if section is not PoolSection:
+                yield from keys_of(section, f"{prefix}{field.alias}.")
+            case _:
+                yield prefix + field.alias
+
+
+def test_every_config_key_is_documented():
+    keys = [*keys_of(Sections), *keys_of(PoolSection)]
+    assert {"grpc.tls.clientCA", "node.taints.effect"} <= set(keys)
+    assert [key for key in keys if f"`{key}`" not in CONFIG] == []
+
+
+@pytest.mark.parametrize("kind", ["exec", "simulated"])
+def test_every_key_of_a_driver_is_documented(kind):
+    documented = re.findall(rf"^\| `{kind}` \| `(\S+)`", CONFIG, re.MULTILINE)
+    assert sorted(documented) == sorted(keys_of(settings_model(kind)))
+
+
+@pytest.mark.parametrize("number", range(CONFIG.count("```yaml")))
+def test_each_example_config_is_valid(number, tmp_path, monkeypatch):
+    monkeypatch.setenv("MONGO_URI", "mongodb://db.example/")
+    path = tmp_path / "adapter.yaml"
+    path.write_text(re.findall(r"```yaml\n(.*?)```", CONFIG, re.DOTALL)[number])
+    assert load(path, driver_model=settings_model).specs
+
+
+def test_every_command_has_a_section_and_no_other_does():
+    assert sorted(re.findall(r"^## `(\S+)`", COMMANDS, re.MULTILINE)) == sorted(PROGRAM.commands)
+
+
+def test_every_flag_is_documented():
+    parameters = [p for command in (PROGRAM, *PROGRAM.commands.values()) for p in command.params]
+    flags = {flag for parameter in parameters for flag in parameter.opts if flag.startswith("-")}
+    assert {"--repair", "--version"} <= flags
+    assert [flag for flag in flags if not re.search(f"`{flag}[` ]", COMMANDS)] == []
