@@ -15,6 +15,9 @@ from autoscaler_adapter.config.references import Resolver, has_reference
 
 S = TypeVar("S", bound=Settings)
 
+# Listing more errors than this would take hundreds of megabytes.
+_HOPELESS = 20_000
+
 # By pydantic's type of error or, failing that, by its first word.
 _WORDING = {
     "missing": "missing; add this key, with a value",
@@ -57,6 +60,9 @@ def validate(
     try:
         result = model.model_validate(data, context={"folder": folder}, by_name=False)
     except ValidationError as error:
+        if error.error_count() > _HOPELESS:
+            message = f"holds {error.error_count():,} mistakes; is this the right file?"
+            return None, [Problem(item.line, keys, message)]
         details = error.errors(include_url=False)[: 2 * MAX_PROBLEMS + 2]
         unresolved = {problem.keys for problem in problems}
         found = [p for p in _problems(model, item, keys, details) if p.keys not in unresolved]

@@ -275,6 +275,7 @@ PAST_A_LIMIT = {
     ),
     "values by aliases": (doubling("x", 25), "more than 200,000 keys and values"),
     "text by aliases": (doubling("x" * 2**20, 5), "16 MiB of text"),
+    "mistakes": ("cluster: a\npools: [" + "{}," * 6_000 + "]", "holds 24,000 mistakes"),
     "problems": (CLEAN + "".join(f"key{i}: 1\n" for i in range(500)), "there are more problems"),
 }
 
