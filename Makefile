@@ -10,7 +10,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc --proto_path=$(PB)=proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/*.proto
 
-.PHONY: help run test lint format test-cluster record proto
+.PHONY: help run test lint format test-cluster soak record proto
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -21,7 +21,7 @@ run: $(VENV) ## Serve simulated pools from .run/
 	XDG_STATE_HOME="$(CURDIR)/.run" exec $(BIN)/autoscaler-adapter serve --config .run/adapter.yaml
 
 test: lint ## Run every check, and the tests that need no cluster-autoscaler
-	$(BIN)/pytest -n 3 --ignore=tests/cluster
+	$(BIN)/pytest -n 3 --ignore=tests/cluster -m 'not soak'
 
 lint: $(VENV) ## Check style, types, layers and generated code
 	$(BIN)/ruff check .
@@ -38,6 +38,10 @@ format: $(VENV) ## Format the code
 
 test-cluster: $(VENV) ## Test against the real autoscalers in CLUSTER_AUTOSCALER (colon-separated)
 	$(BIN)/pytest tests/cluster
+
+soak: $(VENV) ## Run the state machine, the property tests and the fault storms for long
+	$(BIN)/pytest -n 2 --hypothesis-profile=soak --timeout=0 tests/model tests/unit
+	$(BIN)/pytest -m soak --timeout=0 tests/faults
 
 record: $(VENV) ## Record those autoscalers' requests again, for the replay test
 	RECORD_TO=tests/contract/recorded $(BIN)/pytest tests/cluster/test_recording.py

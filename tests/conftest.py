@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 # No test, nor a process that one starts, may find real credentials or a real cluster.
 for name in list(os.environ):
@@ -15,6 +16,24 @@ os.environ.update(
     KUBECONFIG=os.devnull,
 )
 
+# The same few examples on every run; `make soak` draws many new ones.
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=150,
+    stateful_step_count=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile(
+    "soak",
+    settings.get_profile("quick"),
+    derandomize=False,
+    max_examples=3000,
+    stateful_step_count=120,
+)
+settings.load_profile("quick")
+
 pytest_plugins = ["tests.support.mongo", "tests.support.adapter"]
 
 
@@ -25,7 +44,7 @@ def pytest_runtest_makereport(item, call):
     folder = getattr(item, "funcargs", {}).get("tmp_path")
     if report.failed and folder:
         for log in sorted(folder.glob("*.log")):
-            lines = log.read_text(errors="replace").splitlines()[-20:]
+            lines = log.read_text(errors="replace").splitlines()[-12:]
             report.sections.append((str(log), "\n".join(line[:400] for line in lines)))
         report.sections.append(("logs", f"Every log of this test is kept in {folder}"))
     return report
