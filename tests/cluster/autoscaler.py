@@ -1,0 +1,67 @@
+"""A real cluster-autoscaler, with its waits cut from minutes to seconds."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+from tests.support.process import Process, free_port
+
+FLAGS = {
+    "cloud_provider": "externalgrpc",
+    "leader_elect": "false",
+    "v": 4,
+    "scan_interval": "1s",
+    "expander": "least-waste",
+    "scale_down_unneeded_time": "2s",
+    "scale_down_delay_after_add": "0s",
+    "scale_down_delay_after_failure": "0s",
+    "unremovable_node_recheck_timeout": "1s",
+    "node_delete_delay_after_taint": "0s",
+    "kube_client_qps": 100,
+}
+
+
+def binaries():
+    named = os.environ.get("CLUSTER_AUTOSCALER") or shutil.which("cluster-autoscaler") or ""
+    return [Path(shutil.which(name) or name).absolute() for name in named.split(":") if name]
+
+
+class Autoscaler(Process):
+    def __init__(self, binary, folder, kubeconfig, cloud_config, **flags):
+        """`cloud_config` holds `address`, and for TLS `cert`, `key` and `cacert`."""
+        config_path = folder / "cloud-config.yaml"
+        config_path.write_text(json.dumps(cloud_config))
+        self.address = f"127.0.0.1:{free_port()}"
+        flags = {
+            **FLAGS,
+            "kubeconfig": kubeconfig,
+            "cloud_config": config_path,
+            "address": self.address,
+            **flags,
+        }
+        words = [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
+        super().__init__([binary, *words], folder / "cluster-autoscaler.log")
+
+    def wait_loops(self, count):
+        """Wait until `count` more loops have run from start to end."""
+        goal = self._loops_begun() + count + 1
+        self.until(lambda: self._loops_begun() >= goal, 60 + count, f"{count} autoscaler loops")
+
+    def _loops_begun(self):
+        return self.log().count("Starting main loop")
+
+    def scale_ups(self):
+        """Each (pool, size) that it asked for, in order."""
+        found = re.findall(r"\] Scale-up: setting group (\S+) size to (\d+)", self.log())
+        return [(pool, int(size)) for pool, size in found]
+
+    def lost_loops(self):
+        """The log lines that tell of a loop that was skipped or given up."""
+        signs = (
+            "skipping (the )?iteration|Failed to (fix node group sizes|refresh cloud provider"
+            "|get node infos|update (cluster state|node registry)|scale up)"
+            "|not ready for autoscaling"
+        )
+        return [line for line in self.log().splitlines() if re.search(signs, line, re.IGNORECASE)]

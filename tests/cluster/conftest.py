@@ -1,0 +1,52 @@
+import contextlib
+
+import pytest
+
+from tests.cluster.autoscaler import Autoscaler, binaries
+from tests.cluster.kubelets import Kubelets
+from tests.support.control_plane import ControlPlane
+
+NO_BINARY = pytest.mark.skip(reason="no cluster-autoscaler on PATH or in CLUSTER_AUTOSCALER")
+
+
+@pytest.fixture(
+    scope="session",
+    params=[pytest.param(path, id=path.name) for path in binaries()]
+    or [pytest.param(None, marks=NO_BINARY)],
+)
+def autoscaler_binary(request):
+    if not request.param.is_file():
+        pytest.fail(f"CLUSTER_AUTOSCALER names {request.param}, which is not a file", pytrace=False)
+    return request.param
+
+
+@pytest.fixture
+def kube(tmp_path):
+    with ControlPlane(tmp_path) as control_plane:
+        yield control_plane
+
+
+@pytest.fixture
+def autoscale(autoscaler_binary, kube, make_adapter, tmp_path):
+    """Starts kubelets and an autoscaler for an adapter. Other keywords are autoscaler flags.
+
+    It asks for `make_adapter` only so as to end before the adapters do.
+    """
+    with contextlib.ExitStack() as running:
+
+        def start(adapter, *, cloud_config=None, kubeconfig=None, remove_nodes=True, **flags):
+            running.enter_context(Kubelets(kube, adapter, remove_nodes))
+            autoscaler = Autoscaler(
+                autoscaler_binary,
+                tmp_path,
+                kubeconfig or kube.kubeconfig,
+                {"address": adapter.address, **(cloud_config or {})},
+                **flags,
+            )
+            running.callback(autoscaler.spawn().kill)
+            return autoscaler
+
+        # The autoscaler does nothing in a cluster without nodes. This one is in no pool.
+        taint = {"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"}
+        kube.add_node("control-plane", "other:///control-plane", taints=[taint])
+        yield start

@@ -1,0 +1,65 @@
+"""Stands in for the kubelets, and for the cloud controller that removes dead Nodes."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+from tests.support.adapter import RUNNING
+from tests.support.control_plane import NODES
+
+POOL_LABEL = "test/pool"  # lets a test see which pool a Node came from
+
+
+class Kubelets:
+    """While entered, gives each running machine a Ready Node, named as its providerID ends.
+
+    Nodes are shaped from the config, not from the adapter's template, so the scheduler judges
+    whether the template told the truth.
+    """
+
+    def __init__(self, kube, adapter, remove_nodes=True):
+        self._kube = kube
+        self._adapter = adapter
+        self._remove_nodes = remove_nodes
+        self._joined = {}
+        self._done = threading.Event()
+        self._thread = ThreadPoolExecutor(1)
+
+    def __enter__(self):
+        self._result = self._thread.submit(self._run)
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        self._thread.shutdown()
+        self._result.result()
+
+    def _run(self):
+        while not self._done.wait(0.2):
+            with contextlib.suppress(grpc.RpcError):  # a test may restart the adapter
+                self._sync()
+
+    def _sync(self):
+        listed = set()
+        for pool in self._adapter.config["pools"]:
+            for instance in self._adapter.instances(pool["name"]):
+                listed.add(instance.id)
+                if instance.status.instanceState == RUNNING and instance.id not in self._joined:
+                    self._join(pool, instance.id)
+        if self._remove_nodes:
+            for gone in self._joined.keys() - listed:
+                self._kube.request("DELETE", f"{NODES}/{self._joined.pop(gone)}")
+
+    def _join(self, pool, provider_id):
+        node = pool["node"]
+        resources = {"cpu": str(node["cpu"]), "memory": node["memory"]}
+        labels = {POOL_LABEL: pool["name"], **node.get("labels", {})}
+        if gpu := node.get("gpu"):
+            resources["nvidia.com/gpu"] = str(gpu["count"])
+            labels["nvidia.com/gpu.product"] = gpu["type"]
+        name = self._joined[provider_id] = provider_id.rpartition("/")[2]
+        self._kube.add_node(
+            name, provider_id, resources=resources, labels=labels, taints=node.get("taints", ())
+        )

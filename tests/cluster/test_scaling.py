@@ -1,0 +1,112 @@
+from tests.cluster.kubelets import POOL_LABEL
+from tests.support.folder_backend import FolderBackend
+
+WHOLE_NODE = {"cpu": "1500m"}  # no two fit on a node of 2 CPUs
+
+
+def pools_of_pods(kube, autoscaler, timeout=60):
+    """Wait until every pod has a node, and return the pool of each, by the pod's name."""
+    placements = autoscaler.until(kube.placements, timeout, "every pod to have a node")
+    nodes = kube.nodes()
+    return {pod: nodes[node]["metadata"]["labels"][POOL_LABEL] for pod, node in placements.items()}
+
+
+def test_a_pool_goes_from_0_to_3_nodes_and_back(kube, make_adapter, autoscale):
+    adapter = make_adapter({"general": {"driver": {"bootTime": "2s"}}})
+    autoscaler = autoscale(adapter)
+
+    kube.add_pods("web", 3, WHOLE_NODE)
+    assert list(pools_of_pods(kube, autoscaler).values()) == ["general"] * 3
+    assert len(adapter.wait_running("general", 3)) == adapter.target("general")
+
+    kube.delete_pods()
+    autoscaler.until(lambda: list(kube.nodes()) == ["control-plane"], 60, "the nodes to go")
+    assert (adapter.target("general"), adapter.instances("general")) == (0, [])
+    assert autoscaler.scale_ups() == [("general", 3)]
+    assert autoscaler.lost_loops() == []
+    assert adapter.cli("verify").returncode == 0
+
+
+def test_pods_go_to_a_second_pool_when_the_first_has_no_capacity(kube, make_adapter, autoscale):
+    # The expander prefers the first, which wastes less memory and CPU.
+    adapter = make_adapter(
+        {"first": {"driver": {"capacity": 0}}, "second": {"node": {"cpu": 2.5, "memory": "8Gi"}}}
+    )
+    autoscaler = autoscale(adapter)
+
+    kube.add_pods("web", 3, WHOLE_NODE | {"memory": "3Gi"})
+    assert list(pools_of_pods(kube, autoscaler).values()) == ["second"] * 3
+    assert autoscaler.scale_ups() == [("first", 3), ("second", 3)]
+    adapter.wait_running("first", 0)
+    assert adapter.target("first") == 0
+
+
+def test_a_seventh_machine_that_never_comes_stalls_nothing(kube, make_adapter, autoscale, tmp_path):
+    # The autoscaler may give up on the seventh of `free`, but `min` holds that of `held` for ever.
+    backends = {
+        pool: FolderBackend(tmp_path / pool, [f"{pool}-{n}" for n in range(6)], room=6)
+        for pool in ("free", "held")
+    }
+    adapter = make_adapter(
+        {
+            "free": {"driver": backends["free"].driver},
+            "held": {"driver": backends["held"].driver, "min": 7},
+            "other": {"node": {"labels": {"team": "web"}}},
+        },
+        reconcile={"interval": "1s"},
+    )
+    adapter.increase("free", 1)
+    adapter.until(lambda: adapter.target("free") == adapter.target("held") == 7)
+    autoscaler = autoscale(adapter, max_node_provision_time="8s", scale_down_unneeded_time="1h")
+
+    # A size that looks wrong is "fixed" after the same time, so any stall would start now.
+    autoscaler.until(lambda: adapter.target("free") == 6, 60, "the seventh to be given up")
+    autoscaler.wait_loops(3)
+    kube.add_pods("web", 1, WHOLE_NODE, nodeSelector={"team": "web"})
+
+    assert pools_of_pods(kube, autoscaler) == {"web-0": "other"}
+    assert autoscaler.lost_loops() == []
+    assert adapter.target("held") == 7
+    assert not adapter.status("held")["converged"]
+    for pool, backend in backends.items():
+        assert backend.machines() == [f"{pool}-{n}" for n in range(6)]
+        assert set(backend.machines()) <= set(kube.nodes())
+
+
+def test_gpus_labels_and_taints_pick_the_pool_from_zero(kube, make_adapter, autoscale):
+    taint = {"key": "dedicated", "value": "ml", "effect": "NoSchedule"}
+    web = {"labels": {"team": "web"}}
+    adapter = make_adapter(
+        {
+            "gpu": {"node": {"gpu": {"count": 2, "type": "nvidia-l4"}, "taints": [taint]}},
+            # Each of these would waste less than `web`, but for its taint or its missing label.
+            "tainted": {"node": {**web, "taints": [taint]}},
+            "unlabelled": {},
+            "web": {"node": {**web, "cpu": 8, "memory": "32Gi"}},
+        }
+    )
+    kube.add_pods("web", 1, WHOLE_NODE, nodeSelector={"team": "web"})
+    kube.add_pods(
+        "train",
+        4,
+        {"nvidia.com/gpu": "1"},
+        nodeSelector={"nvidia.com/gpu.product": "nvidia-l4"},
+        tolerations=[taint],
+    )
+    autoscaler = autoscale(adapter)
+
+    # The autoscaler lets a pod that wants a GPU wait 30 s.
+    pools = pools_of_pods(kube, autoscaler, timeout=90)
+    assert pools == {"web-0": "web"} | {f"train-{n}": "gpu" for n in range(4)}
+    assert sorted(autoscaler.scale_ups()) == [("gpu", 2), ("web", 1)]
+
+
+def test_the_price_expander_picks_the_cheapest_pool(kube, make_adapter, autoscale):
+    prices = {"a": 0.4, "b": 0.3, "cheap": 0.1, "d": 0.2, "e": 0.5}
+    adapter = make_adapter({pool: {"pricePerHour": price} for pool, price in prices.items()})
+    autoscaler = autoscale(adapter, expander="price", v=5)
+
+    kube.add_pods("web", 2, WHOLE_NODE)
+    assert list(pools_of_pods(kube, autoscaler).values()) == ["cheap"] * 2
+    for pool, price in prices.items():
+        assert f"Price expander for {pool}: all_nodes_price={2 * price:f}" in autoscaler.log()
