@@ -15,10 +15,13 @@ protoc = $(BIN)/python -m grpc_tools.protoc --proto_path=$(PB)=proto \
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
-run: $(VENV) ## Serve simulated pools from .run/
+run: $(VENV) .run/adapter.yaml ## Serve simulated pools from .run/
+	exec $(BIN)/autoscaler-adapter serve --config .run/adapter.yaml
+
+.run/adapter.yaml: | $(VENV)
 	@mkdir -p .run
-	test -e .run/adapter.yaml || $(BIN)/autoscaler-adapter init --config .run/adapter.yaml
-	XDG_STATE_HOME="$(CURDIR)/.run" exec $(BIN)/autoscaler-adapter serve --config .run/adapter.yaml
+	$(BIN)/autoscaler-adapter init --config $@
+	@printf '\ndataDir: data  # so that removing .run/ starts afresh\n' >> $@
 
 test: lint ## Run every check, and the tests that need no cluster-autoscaler
 	$(BIN)/pytest -n 3 --ignore=tests/cluster -m 'not soak'
