@@ -47,13 +47,14 @@ def observe_size(draft: Draft, spec: PoolSpec, listing: Listing) -> None:
         return
     pool = draft.result()
     write = known.pending if known else None
-    waiting = write is not None and not (_shown(pool, write, listing) or _expired(write, listing))
+    shown = write if write and _shown(pool, write, listing) else None
+    waiting = write is not None and not shown and not _expired(write, listing)
     held = pool.desired_count + len(_awaiting_removal(pool))
     spares = min(known.spares if known else 0, max(0, held - listed.size))
     drifted_from = known.drifted_from if known else None
     if not waiting:
         filled = held - spares - sum(m.wanted and not m.listed for m in pool.machines.unsettled)
-        covered = _cover(draft, spec, listing, listed, write, filled)
+        covered = _cover(draft, spec, listing, listed, shown, filled)
         lowered = write is None and (known is None or listed.size < known.size)
         if listed.size >= covered:
             drifted_from = None

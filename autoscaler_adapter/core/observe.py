@@ -12,10 +12,11 @@ from autoscaler_adapter.core.machine import Machine, Phase, Reason
 from autoscaler_adapter.core.pool import Change, Pool
 from autoscaler_adapter.core.spec import PoolSpec
 
-_APPEARS_WITHIN = 15 * 60.0
+# The autoscaler gives up after 15 minutes, and from 1.35 backs off only if we failed it first.
+_APPEARS_WITHIN = 14 * 60.0
 _CONFLICTS_SHOWN = 3
 
-_NEVER_APPEARED = Fault(ErrorKind.TRANSIENT, "the backend has not listed it after 15 minutes")
+_NEVER_APPEARED = Fault(ErrorKind.TRANSIENT, "the backend has not listed it after 14 minutes")
 _FAILED_SILENTLY = Fault(ErrorKind.TRANSIENT, "the backend lists it as failed")
 _OUTLIVED_DELETE = Fault(ErrorKind.TRANSIENT, "its delete succeeds, but the backend still lists it")
 

@@ -57,11 +57,11 @@ def test_a_create_is_repeated_across_a_crash_until_it_has_succeeded():
     assert (story.converged, story.due()) == (True, [])
 
 
-def test_a_machine_that_never_appears_fails_after_15_minutes():
+def test_a_machine_that_never_appears_fails_before_the_autoscaler_gives_up():
     story = Story()
     [name] = story.increase(1)
     story.call()
-    story.after(14 * 60).lists()
+    story.after(13 * 60).lists()
     assert story.names(Phase.FAILED) == []
     story.after(61).lists()
     assert story.names(Phase.FAILED) == [name]

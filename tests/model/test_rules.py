@@ -1,0 +1,329 @@
+"""The rules hold after every step of any history, and the system settles once the faults stop.
+
+The steps are those of the reconciler's worker, in any order and with any delay between them.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from autoscaler_adapter.core.faults import Code, ErrorKind, RefusedError
+from autoscaler_adapter.core.listing import State
+from autoscaler_adapter.core.machine import Phase
+from autoscaler_adapter.core.nodes import locate
+from autoscaler_adapter.core.plan import Call
+from autoscaler_adapter.core.pool import Pool
+from autoscaler_adapter.core.roster import Roster
+from tests.model.backends import Group, Machines, ReusingGroup
+from tests.support.stored import checksum
+from tests.support.story import Story
+
+picks = st.integers(0, 30)
+
+
+def pick(items, index):
+    return items[index % len(items)]
+
+
+@dataclass(eq=False)
+class Flight:
+    call: Call
+    members: list
+    landed: bool = False
+
+
+class World(RuleBasedStateMachine):
+    def begin(self, backend, existing):
+        self.backend = backend
+        for _ in range(existing):
+            backend.add_stranger()
+        self.story = Story(max=8)
+        backend.work(self.story.now)
+        self.story.pool = Pool("pool")
+        self.story.crash()
+        self.named = set()
+        self.cache = []  # every instance that the autoscaler has ever been shown
+        self.flights, self.orphans, self.backups = [], [], []
+        self.listing = None
+        self.list_now()
+
+    # The autoscaler
+
+    def scale(self, request, *arguments, **keywords):
+        before = self.story.pool
+        try:
+            return request(*arguments, **keywords)
+        except RefusedError:
+            assert self.story.pool is before
+            return None
+
+    @rule(delta=st.integers(1, 3))
+    def increase(self, delta):
+        before = self.story.count
+        if self.scale(self.story.increase, delta):
+            assert self.story.count == before + delta
+
+    @rule(delta=st.integers(-3, -1))
+    def decrease(self, delta):
+        before = self.story.count
+        with suppress(RefusedError):
+            self.story.decrease(delta)
+            self.story.reconcile()
+            assert self.story.count < before, "an OK that changes nothing freezes the autoscaler"
+
+    @precondition(lambda self: self.cache)
+    @rule(index=picks)
+    def delete_from_a_stale_cache(self, index):
+        instance_id, reason = pick(self.cache[::-1], index)
+        self.delete(instance_id, reason)
+
+    def delete(self, instance_id, reason):
+        found = locate([self.story.pool], instance_id, instance_id)
+        if self.scale(self.story.delete, instance_id, reason=reason):
+            machine = found[1]
+            undrained = reason == "create-error" or instance_id.startswith("pending://")
+            assert not (undrained and machine.phase is Phase.RUNNING)
+            self.named.add((machine.node_name, machine.incarnation))
+
+    # The reconciler
+
+    @rule()
+    def begin_calls(self):
+        story = self.story
+        for call in story.begin():
+            assert not story.pool.paused(story.spec)
+            ids = {story.machine(n).provider_id for n in call.write.machines} if call.write else ()
+            members = [m for m in story.progress.listing.machines if m.provider_id in ids]
+            self.flights.append(Flight(call, members))
+
+    def land(self, flight):
+        if not flight.landed:
+            flight.landed = True
+            self.backend.perform(flight.call, flight.members, self.story.now)
+
+    @precondition(lambda self: self.flights or self.orphans)
+    @rule(index=picks)
+    def a_call_reaches_the_backend(self, index):
+        self.land(pick(self.flights + self.orphans, index))
+
+    @precondition(lambda self: self.flights)
+    @rule(index=picks, kind=st.sampled_from([None, None, None, *ErrorKind]))
+    def a_call_ends(self, index, kind):
+        flight = pick(self.flights, index)
+        self.flights.remove(flight)
+        if kind is None:
+            self.land(flight)
+        elif flight.landed:
+            kind = ErrorKind.TRANSIENT  # its reply was lost
+        elif kind is ErrorKind.TRANSIENT:
+            self.orphans.append(flight)  # it may yet arrive
+        self.story.end(flight.call, kind)
+
+    @precondition(lambda self: self.listing is None)
+    @rule()
+    def a_listing_begins(self):
+        self.listing = self.backend.listing(self.story.after(0.01).now)
+
+    @precondition(lambda self: self.listing is not None)
+    @rule()
+    def a_listing_ends(self):
+        listing, self.listing = self.listing, None
+        self.story.observe(listing)
+        known = {machine.node_name for machine in self.story.pool.machines}
+        assert {m.name for m in listing.machines if m.state is not State.DELETING} <= known
+
+    @rule()
+    def list_now(self):
+        self.a_listing_begins()
+        self.a_listing_ends()
+
+    @rule()
+    def one_good_pass(self):
+        self.list_now()
+        self.begin_calls()
+        while self.flights:
+            self.a_call_ends(0, None)
+
+    @rule()
+    def a_listing_fails(self):
+        self.listing, before = None, self.story.count
+        self.story.listing_fails()
+        assert self.story.count == before
+        assert "ListFailing" in self.story.conditions
+
+    @rule()
+    def crash(self):
+        self.orphans += self.flights
+        self.flights, self.listing = [], None
+        self.story.crash()
+
+    # The world
+
+    @rule(seconds=st.sampled_from([2, 31, 61, 16 * 60]))
+    def time_passes(self, seconds):
+        self.story.after(seconds).reconcile()
+
+    @rule()
+    def the_backend_works(self):
+        self.backend.work(self.story.after(0.01).now)
+
+    @rule()
+    def a_stranger_appears(self):
+        self.backend.add_stranger()
+
+    @precondition(lambda self: self.backend.alive())
+    @rule(index=picks, state=st.sampled_from([State.DELETING, State.STOPPED, State.FAILED]))
+    def a_machine_breaks(self, index, state):
+        pick(self.backend.alive(), index).state = state
+
+    @rule(lowest=st.integers(0, 3), room=st.integers(0, 6), paused=st.sampled_from([0, 0, 1]))
+    def the_config_changes(self, lowest, room, paused):
+        before = self.story.count
+        self.story.configure(min=lowest, max=lowest + room, paused=bool(paused))
+        self.story.reconcile()
+        assert self.story.count in (before, max(before, lowest))
+
+    @rule()
+    def a_backup_is_made(self):
+        self.backups.append(self.story.pool)
+
+    @rule(index=picks)
+    def the_database_is_lost_or_restored(self, index):
+        self.story.pool = pick([Pool("pool"), *self.backups], index)
+        self.story.progress = replace(self.story.progress, listing=None)
+
+    # The rules
+
+    @invariant()
+    def check_rules(self):
+        self.state_and_checksum_agree()
+        self.the_target_is_the_instances_and_every_id_works()
+        self.only_named_machines_are_destroyed()
+        self.a_failure_is_visible()
+
+    def state_and_checksum_agree(self):
+        machines = list(self.story.pool.machines)
+        seal = self.story.pool.seal
+        assert seal == Roster().changed(machines).seal
+        assert seal.ds_checksum == checksum([m.name for m in machines if m.phase != "deleting"])
+
+    def the_target_is_the_instances_and_every_id_works(self):
+        story, instances = self.story, self.story.instances
+        assert story.count == sum(phase != "deleting" for phase, _ in instances.values())
+        for instance_id, (phase, error) in instances.items():
+            assert locate([story.pool], instance_id, "")
+            reason = "create-error" if error else "" if phase == "running" else "unregistered"
+            if (instance_id, reason) not in self.cache:
+                self.cache.append((instance_id, reason))
+                before = story.pool
+                try:
+                    story.delete(instance_id, reason=reason)
+                except RefusedError as refusal:
+                    assert refusal.code is not Code.NOT_FOUND or not before.offered  # noqa: PT017
+                story.pool = before
+
+    def only_named_machines_are_destroyed(self):
+        assert {(s.name, s.incarnation) for s in self.backend.destroyed} <= self.named
+
+    def a_failure_is_visible(self):
+        story = self.story
+        failed = [m for m in story.pool.machines if m.phase is Phase.FAILED]
+        assert not any(machine.taken_in for machine in failed)
+        if failed or story.pool.facts.list_error:
+            assert story.conditions
+            assert not story.converged
+        if not story.pool.paused(story.spec):
+            assert all(story.instances[story.id_of(m.name)][1] for m in failed)
+
+    def teardown(self):
+        """With no more faults, and an autoscaler that clears up, it converges and goes quiet."""
+        if not hasattr(self, "story"):
+            return
+        story = self.story
+        self.crash()
+        for orphan in self.orphans:
+            self.land(orphan)
+        story.configure(paused=False)
+        calm = 0
+        for _ in range(40):
+            self.backend.heal()
+            self.one_good_pass()
+            self.the_backend_works()
+            self.list_now()
+            self.clear_up()
+            self.only_named_machines_are_destroyed()
+            calm = calm + 1 if story.converged else 0
+            if calm == 3:
+                break
+            story.after(130)
+        assert story.converged, (story.conditions, list(story.pool.machines), story.pool.facts)
+        assert story.names(Phase.RUNNING) == sorted(s.name for s in self.backend.alive())
+        pool = story.pool
+        story.after(24 * 3600)
+        self.list_now()
+        assert (story.pool, story.due()) == (pool, [])
+
+    def clear_up(self):
+        for instance_id, (_, error) in self.story.instances.items():
+            if error:
+                self.delete(instance_id, "create-error")
+        if "MassLoss" in self.story.conditions:
+            self.story.configure(min=0)
+            for machine in list(self.story.pool.machines):
+                if machine.missing_since:
+                    self.delete(machine.provider_id or self.story.id_of(machine.name), "")
+
+
+class MachineWorld(World):
+    @initialize(existing=st.integers(0, 5))
+    def start(self, existing):
+        self.begin(Machines(), existing)
+
+
+class GroupWorld(World):
+    """A write that was sent arrives at once or never: nothing could make a late one safe."""
+
+    @initialize(
+        kind=st.sampled_from([Group, ReusingGroup]),
+        protected=st.booleans(),
+        existing=st.integers(0, 5),
+    )
+    def start(self, kind, protected, existing):
+        self.begin(kind(protected), existing)
+
+    @rule(arrives=st.booleans())
+    def begin_calls(self, arrives=True):
+        super().begin_calls()
+        for flight in self.flights:
+            if arrives:
+                self.land(flight)
+            elif not flight.landed:
+                self.a_call_ends(0, ErrorKind.TRANSIENT)
+        self.orphans.clear()
+
+    @rule(kind=st.sampled_from(ErrorKind))
+    def a_write_is_refused(self, kind):
+        super().begin_calls()
+        for flight in list(self.flights):
+            if not flight.landed:
+                self.a_call_ends(self.flights.index(flight), kind)
+        self.orphans.clear()
+
+    @rule(exhausted=st.booleans())
+    def capacity_comes_and_goes(self, exhausted):
+        self.backend.exhausted = exhausted
+
+    @rule(by=st.integers(1, 3))
+    def terraform_lowers_the_size(self, by):
+        self.backend.size = max(0, self.backend.size - by)
+
+    @precondition(lambda self: self.backend.alive())
+    @rule(index=picks)
+    def a_member_is_replaced(self, index):
+        self.backend.replace_unhealthy(pick(self.backend.alive(), index))
+
+
+TestMachinePools = MachineWorld.TestCase
+TestGroupPools = GroupWorld.TestCase
