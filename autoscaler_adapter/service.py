@@ -8,37 +8,31 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import structlog
 
 from autoscaler_adapter.config import Config
+from autoscaler_adapter.config.live import LiveConfig
 from autoscaler_adapter.reconcile.leader import Reconciler
 from autoscaler_adapter.reconcile.liveness import Liveness
+from autoscaler_adapter.rpc.access import Access
 from autoscaler_adapter.rpc.offers import Offers
 from autoscaler_adapter.rpc.provider import Provider
 from autoscaler_adapter.rpc.server import SERVICE_NAME, Server
+from autoscaler_adapter.rpc.tls import Tls
 from autoscaler_adapter.store import Store
-from autoscaler_adapter.store.local import attach_uri, private_mongod
-
-_LOCAL_DATABASE = "autoscaler"
+from autoscaler_adapter.store.opening import serving_store
 
 log = structlog.get_logger()
 
 
-@asynccontextmanager
-async def open_store(config: Config) -> AsyncIterator[Store]:
-    """The loaded store, for a command. A private mongod belongs to `serve`; this attaches to it."""
-    async with _store(
-        config, config.mongo.uri if config.mongo else attach_uri(config.data_dir)
-    ) as store:
-        await store.load()
-        yield store
-
-
-async def serve(config: Config) -> None:
+async def serve(live: LiveConfig) -> None:
     """Run until SIGTERM or SIGINT."""
-    service = asyncio.create_task(_run(config))
+    # Not the loop's handler, which would give way to the deadly default when the loop closes.
+    signal.signal(signal.SIGHUP, lambda *_: live.reload_soon())
+    service = asyncio.create_task(_run(live))
 
     def stop() -> None:
         if not service.cancelling():
@@ -52,23 +46,32 @@ async def serve(config: Config) -> None:
     log.info("stopped")
 
 
-async def _run(config: Config) -> None:
+async def _run(live: LiveConfig) -> None:
+    config = live.current
     name = f"{socket.gethostname()}-{os.getpid()}"
     # Things stop in the reverse order: calls, then backends and the lease, then MongoDB.
     async with AsyncExitStack() as stack:
-        if config.mongo:
-            uri = config.mongo.uri
-        else:
-            uri = await stack.enter_async_context(private_mongod(config.data_dir))
-        store = await stack.enter_async_context(_store(config, uri))
+        store = await stack.enter_async_context(serving_store(config))
         liveness = Liveness(store, name)
         reconciler = Reconciler(config, store, name)
-        server = Server(config, Provider(Offers(config, store), store, liveness.refreshed))
+        offers = Offers(config, store)
+        access = Access(config, partial(liveness.show, "client", ()))
+        tls = config.grpc.tls and Tls(config, config.grpc.tls, partial(liveness.show, "tls"))
+        server = Server(config, Provider(offers, store, access, liveness.refreshed), access, tls)
 
-        loops = [
-            await stack.enter_async_context(_running(loop))
-            for loop in (store.follow(), liveness.run(), reconciler.run())
+        def configure(reloaded: Config) -> None:
+            for part in (offers, reconciler, access, tls):
+                if part:
+                    part.configure(reloaded)
+
+        work = [
+            store.follow(),
+            liveness.run(),
+            reconciler.run(),
+            live.follow(configure, partial(liveness.show, "config")),
+            *([tls.follow()] if tls else []),
         ]
+        loops = [await stack.enter_async_context(_running(loop)) for loop in work]
         stack.push_async_callback(server.stop)
         await server.start()
         await stack.enter_async_context(_running(_announce(config, store, server, name)))
@@ -86,15 +89,6 @@ async def _announce(config: Config, store: Store, server: Server, name: str) -> 
         tls = config.grpc.tls and "-cacert ca.crt -cert client.crt -key client.key"
         call = f"grpcurl {tls or '-plaintext'} {server.address} {SERVICE_NAME}/NodeGroups"
         sys.stderr.write(f"\nTry it:\n  {call}\n\n")
-
-
-@asynccontextmanager
-async def _store(config: Config, uri: str) -> AsyncIterator[Store]:
-    store = Store(uri, config.mongo.database if config.mongo else _LOCAL_DATABASE, config.cluster)
-    try:
-        yield store
-    finally:
-        await store.close()
 
 
 @asynccontextmanager

@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+import threading
 from urllib.parse import quote, unquote
 
 import structlog
@@ -15,6 +16,7 @@ MASK = "***"
 _SHORTEST_SECRET = 4
 
 _secrets: tuple[str, ...] = ()
+_adding = threading.Lock()  # a reload parses in a thread
 
 
 def conceal(secret: str) -> None:
@@ -22,15 +24,27 @@ def conceal(secret: str) -> None:
     global _secrets  # noqa: PLW0603 - one list for the process, as there is one log
     forms = {secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], unquote(secret)}
     forms |= {quote(secret, safe="", errors="replace"), *map(str.strip, secret.splitlines())}
-    new = {form for form in forms if len(form) >= _SHORTEST_SECRET}.difference(_secrets)
-    if new:
-        _secrets = tuple(sorted([*_secrets, *new], key=len, reverse=True))
+    with _adding:
+        if new := {form for form in forms if len(form) >= _SHORTEST_SECRET}.difference(_secrets):
+            _secrets = tuple(sorted([*_secrets, *new], key=len, reverse=True))
 
 
 def mask(text: str) -> str:
     for secret in _secrets:
         text = text.replace(secret, MASK)
     return text
+
+
+def mask_tail(text: str) -> str:
+    """Mask text that has lost its start, and so may begin in the middle of a secret."""
+    rest = 0
+    for secret in _secrets:
+        at = -1
+        while text and (at := secret.find(text[:_SHORTEST_SECRET], at + 1)) >= 0:
+            if text.startswith(secret[at:]):
+                rest = max(rest, len(secret) - at)
+                break
+    return (MASK if rest else "") + mask(text[rest:])
 
 
 def _tame(_logger: WrappedLogger, _level: str, event: EventDict) -> EventDict:

@@ -15,6 +15,10 @@ def check(config_file: ConfigFile = DEFAULT_CONFIG, output: Output = Format.TEXT
     from autoscaler_adapter.drivers.registry import settings_model
 
     config = load(config_file, driver_model=settings_model)
+    if config.grpc.tls:
+        from autoscaler_adapter.rpc.tls import read_certificates
+
+        read_certificates(config, config.grpc.tls)
     understood = resolved(config, settings_model)
     warnings = [trap.describe(config_file) for trap in traps(config)]
     if output is Format.JSON:

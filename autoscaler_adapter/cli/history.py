@@ -8,6 +8,7 @@ import typer
 
 from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, OnlyPool, Output
 from autoscaler_adapter.core.duration import parse_duration
+from autoscaler_adapter.core.text import clip
 
 
 def _seconds(text: str) -> float:
@@ -34,6 +35,8 @@ def history(
     from autoscaler_adapter.cli.stored import with_store
     from autoscaler_adapter.cli.views.history import show_history
 
+    # An argument may hold bytes that are not UTF-8, and a query cannot.
+    pool, machine = pool and clip(pool), machine and clip(machine)
     start = None if since is None else time.time() - since
     with_store(
         config_file, partial(show_history, pool=pool, machine=machine, since=start, output=output)

@@ -64,7 +64,10 @@ def masked(data: object) -> object:
 def timestamp(at: float | None) -> str | None:
     if at is None:
         return None
-    return datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
+    try:
+        return datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
+    except (ValueError, OverflowError, OSError):  # a record that was edited by hand
+        return None
 
 
 def age(at: float, now: float) -> str:

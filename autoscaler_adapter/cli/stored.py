@@ -14,8 +14,8 @@ import uvloop
 from autoscaler_adapter.cli.options import UsageError
 from autoscaler_adapter.config import Config, load
 from autoscaler_adapter.core.text import some
-from autoscaler_adapter.service import open_store
 from autoscaler_adapter.store import Store
+from autoscaler_adapter.store.opening import open_store
 from autoscaler_adapter.telemetry import configure_logging
 
 T = TypeVar("T")

@@ -13,6 +13,7 @@ import structlog
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.core.duration import format_duration
 from autoscaler_adapter.core.faults import AdapterError, ErrorKind, Fault
+from autoscaler_adapter.core.limits import MAX_NAME_BYTES
 from autoscaler_adapter.core.listing import Listed, Listing, flaw
 from autoscaler_adapter.core.text import clip
 from autoscaler_adapter.drivers.contract import (
@@ -67,6 +68,7 @@ class Backend:
                     members=_tame_machines(group.members),
                     launch_failure=group.launch_failure and _tame(group.launch_failure),
                     problem=clip(mask(group.problem)),
+                    warnings=[clip(mask(warning)) for warning in group.warnings],
                 )
                 listing = Listing(begun_at, group.members, group)
             else:
@@ -140,9 +142,8 @@ def _typed(error: Exception) -> DriverError:
     wait = 0.0
     if isinstance(error, DriverError):
         fault = error.fault
-        wait = (
-            min(error.retry_after, _LONGEST_RETRY_AFTER) if math.isfinite(error.retry_after) else 0
-        )
+        if math.isfinite(error.retry_after):
+            wait = min(max(error.retry_after, 0.0), _LONGEST_RETRY_AFTER)
     elif isinstance(error, AdapterError):
         fault = Fault(ErrorKind.INVALID, str(error))
     else:
@@ -155,4 +156,11 @@ def _tame(fault: Fault) -> Fault:
 
 
 def _tame_machines(machines: Sequence[Listed]) -> Sequence[Listed]:
-    return [replace(m, error=_tame(m.error)) if m.error else m for m in machines]
+    return [_tame_machine(machine) for machine in machines]
+
+
+def _tame_machine(machine: Listed) -> Listed:
+    if len(machine.name.encode()) > MAX_NAME_BYTES:
+        # The refusal quotes the start of such a name, and a secret that is cut cannot be masked.
+        return replace(machine, name=mask(machine.name).ljust(MAX_NAME_BYTES + 1, "."))
+    return replace(machine, error=_tame(machine.error)) if machine.error else machine

@@ -11,7 +11,7 @@ from typing import cast
 
 from autoscaler_adapter.core.faults import ErrorKind
 from autoscaler_adapter.drivers.contract import DriverError
-from autoscaler_adapter.telemetry import mask
+from autoscaler_adapter.telemetry import mask, mask_tail
 
 MAX_OUTPUT = 8 * 2**20
 _STDERR_KEPT = 64 * 2**10
@@ -95,8 +95,15 @@ async def run(
                 await _end_group(transport.get_pid(), capture.exited, grace)
         finally:
             transport.close()
-    stderr = mask(capture.stderr.decode(errors="replace")).strip()[-_STDERR_SHOWN:]
+    stderr = _last_words(capture.stderr)
     return Exit(transport.get_returncode() or 0, bytes(capture.stdout), stderr, capture.overflowed)
+
+
+def _last_words(stderr: bytearray) -> str:
+    text = stderr.decode(errors="replace")
+    if len(stderr) == _STDERR_KEPT:
+        return mask_tail(text.lstrip("\N{REPLACEMENT CHARACTER}")).strip()[-_STDERR_SHOWN:]
+    return mask(text).strip()[-_STDERR_SHOWN:]
 
 
 async def _end_group(leader: int, exited: asyncio.Event, grace: float) -> None:

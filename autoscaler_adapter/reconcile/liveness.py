@@ -2,10 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from autoscaler_adapter.core.cluster import Replica
+from autoscaler_adapter.core.conditions import Condition
 from autoscaler_adapter.core.faults import UnavailableError
 from autoscaler_adapter.reconcile.waiting import nap
 from autoscaler_adapter.store import Store
@@ -17,6 +19,8 @@ class Liveness:
     def __init__(self, store: Store, name: str) -> None:
         self._store = store
         self._news = asyncio.Event()
+        self._conditions: dict[str, Sequence[Condition]] = {}
+        self._ends: dict[str, float] = {}
         self.replica = Replica(name, started_at=time.time(), alive_until=0.0)
 
     def refreshed(self) -> None:
@@ -25,6 +29,19 @@ class Liveness:
         if now - (self.replica.last_refresh_at or 0.0) > 2 * _PERIOD:
             self._news.set()
         self.replica = replace(self.replica, last_refresh_at=now)
+
+    def show(
+        self, source: str, conditions: Sequence[Condition], end_at: float | None = None
+    ) -> None:
+        """Replace the conditions that `source` gave, and the end of its certificates."""
+        self._conditions[source] = conditions
+        if end_at is not None:
+            self._ends[source] = end_at
+        shown = tuple(c for given in self._conditions.values() for c in given)
+        if shown != self.replica.conditions:
+            self._news.set()
+        earliest = min(self._ends.values(), default=None)
+        self.replica = replace(self.replica, conditions=shown, certificates_end_at=earliest)
 
     async def run(self) -> None:
         await self._store.loaded.wait()

@@ -7,6 +7,7 @@ from autoscaler_adapter._pb import externalgrpc_pb2 as pb
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.core import report
 from autoscaler_adapter.core.faults import Code, RefusedError, UnavailableError
+from autoscaler_adapter.core.limits import MAX_PROVIDER_ID_BYTES
 from autoscaler_adapter.core.machine import Phase
 from autoscaler_adapter.core.pool import Pool
 from autoscaler_adapter.core.scaling import not_offered
@@ -45,7 +46,9 @@ class Offer:
     def nodes_reply(self) -> bytes:
         reply = pb.NodeGroupNodesResponse()
         for instance_id, phase, error in report.instances(self.pool, self.spec):
-            status = reply.instances.add(id=instance_id).status
+            # Only a record that was edited by hand has an id that could overfill the reply.
+            shown = clip(instance_id, MAX_PROVIDER_ID_BYTES) if self.pool.damage else instance_id
+            status = reply.instances.add(id=shown).status
             status.instanceState = _STATES[phase]
             if error:
                 status.errorInfo.errorCode = error.code

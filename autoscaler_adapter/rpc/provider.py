@@ -5,9 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
-import grpc
 from google.protobuf.any_pb2 import Any as AnyMessage
 
 from autoscaler_adapter._pb import externalgrpc_pb2 as pb
@@ -16,11 +14,9 @@ from autoscaler_adapter.core.faults import AdapterError, Code, RefusedError
 from autoscaler_adapter.core.limits import MAX_RECORDS
 from autoscaler_adapter.core.pool import Decision
 from autoscaler_adapter.rpc import wire
-from autoscaler_adapter.rpc.access import caller
+from autoscaler_adapter.rpc.access import Access, Context
 from autoscaler_adapter.rpc.offers import Offers
 from autoscaler_adapter.store import Store
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 _EMPTY = b""
 _NO_GROUP = pb.NodeGroupForNodeResponse(nodeGroup=pb.NodeGroup()).SerializeToString()
@@ -28,7 +24,10 @@ _LONGEST_WAIT = 4.5  # the autoscaler's own deadline is 5 s
 
 
 class Provider:
-    def __init__(self, offers: Offers, store: Store, refreshed: Callable[[], None]) -> None:
+    def __init__(
+        self, offers: Offers, store: Store, access: Access, refreshed: Callable[[], None]
+    ) -> None:
+        self._caller = access.caller
         self._offers = offers
         self._store = store
         self._refreshed = refreshed
@@ -62,7 +61,7 @@ class Provider:
                 not pool.damage
                 and nodes.sighting_after(machine, ref, time.time()) != machine.sighting
             ):
-                self._record_sighting(pool.name, ref, caller(context))
+                self._record_sighting(pool.name, ref, self._caller(context))
         return self._offers.get(pool.name).group_reply
 
     async def NodeGroupTargetSize(
@@ -144,7 +143,9 @@ class Provider:
         return pb.PricingPodPriceResponse(price=price).SerializeToString()
 
     async def _write(self, pool: str, decision: Decision, context: Context) -> bytes:
-        await self._store.write(pool, decision, actor=caller(context), timeout=_time_left(context))
+        await self._store.write(
+            pool, decision, actor=self._caller(context), timeout=_time_left(context)
+        )
         return _EMPTY
 
     def _record_sighting(self, pool: str, node: nodes.NodeRef, actor: str) -> None:

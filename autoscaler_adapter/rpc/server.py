@@ -7,13 +7,15 @@ import grpc
 import structlog
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
 
 from autoscaler_adapter._pb import externalgrpc_pb2 as pb
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.core.faults import AdapterError, RefusedError, UnavailableError
-from autoscaler_adapter.core.text import printable
-from autoscaler_adapter.rpc.provider import Context, Provider
+from autoscaler_adapter.core.text import clip, printable
+from autoscaler_adapter.rpc.access import Access, Context
+from autoscaler_adapter.rpc.provider import Provider
+from autoscaler_adapter.rpc.tls import Tls
 from autoscaler_adapter.telemetry import mask
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["CloudProvider"]
@@ -26,7 +28,7 @@ log = structlog.get_logger()
 
 
 class Server:
-    def __init__(self, config: Config, provider: Provider) -> None:
+    def __init__(self, config: Config, provider: Provider, access: Access, tls: Tls | None) -> None:
         options = {
             "grpc.so_reuseport": 0,  # or a second process would silently share the port
             "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
@@ -35,20 +37,28 @@ class Server:
         self._health = health.aio.HealthServicer()
         handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             method.name: grpc.unary_unary_rpc_method_handler(
-                _answering(getattr(provider, method.name), getattr(pb, method.input_type.name))
+                access.guarded(
+                    _answering(getattr(provider, method.name), getattr(pb, method.input_type.name))
+                )
             )
             for method in _SERVICE.methods
         }
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)]
         )
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection(
-            [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        mirror = reflection.aio.ReflectionServicer(
+            [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
         )
+        _guard(self._health, health_pb2.DESCRIPTOR.services_by_name["Health"], access)
+        _guard(mirror, reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"], access)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(mirror, self._server)
         wanted = config.grpc.address
         try:
-            port = self._server.add_insecure_port(wanted)
+            if tls:
+                port = self._server.add_secure_port(wanted, tls.credentials)
+            else:
+                port = self._server.add_insecure_port(wanted)
         except RuntimeError:
             cure = "stop what listens there, or change grpc.address"
             raise AdapterError(f"cannot listen on {wanted}; {cure}") from None
@@ -71,6 +81,11 @@ class Server:
             await self._health.set(service, status)
 
 
+def _guard(servicer: object, service: Any, access: Access) -> None:
+    for method in service.methods:
+        setattr(servicer, method.name, access.guarded(getattr(servicer, method.name)))
+
+
 def _answering(
     method: Callable[[Any, Context], Awaitable[bytes]], request_type: Any
 ) -> Callable[[bytes, Context], Awaitable[bytes]]:
@@ -89,6 +104,6 @@ def _answering(
         except Exception:
             log.exception("a call crashed", method=method.__name__)
             code, message = grpc.StatusCode.INTERNAL, "a bug in the adapter; its log has the trace"
-        return await context.abort(code, printable(mask(message)))
+        return await context.abort(code, clip(printable(mask(message))))
 
     return answer

@@ -11,6 +11,7 @@ from autoscaler_adapter.core.text import clip
 _FAKE_NODE_REASON = "k8s.io/cluster-autoscaler/fake-node-reason"
 # Longer than any name or id that we hold, so what is cut matches nothing.
 _LONGEST_REFERENCE = 300
+MAX_CONTAINERS = 1_000
 
 
 def node_ref(node: pb.ExternalGrpcNode) -> NodeRef:
@@ -89,6 +90,9 @@ def hours(request: pb.PricingNodePriceRequest | pb.PricingPodPriceRequest) -> fl
 def pod_requests(request: pb.PricingPodPriceRequest) -> tuple[list[Resources], list[Resources]]:
     """Those of the containers that run together, and those of the ones that run in turn."""
     spec = (request.pod_bytes if request.HasField("pod_bytes") else request.pod).spec
+    if len(spec.containers) + len(spec.initContainers) > MAX_CONTAINERS:
+        message = f"a pod of over {MAX_CONTAINERS} containers has no price; split it"
+        raise RefusedError(Code.INVALID_ARGUMENT, message)
     together: list[Resources] = [{key: q.string for key, q in spec.overhead.items()}]
     in_turn: list[Resources] = []
     for containers, starting in ((spec.containers, False), (spec.initContainers, True)):

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from autoscaler_adapter.config import Opaque
+from autoscaler_adapter.core.limits import MAX_RECORDS
 from autoscaler_adapter.drivers import (
     DriverError,
     Duration,
@@ -53,7 +54,7 @@ class _Machine(BaseModel):
 
 
 class _Listing(BaseModel):
-    machines: Annotated[list[_Machine], Field(fail_fast=True)]
+    machines: Annotated[list[_Machine], Field(fail_fast=True, max_length=MAX_RECORDS)]
 
 
 class ExecDriver(MachineDriver[ExecSettings]):
@@ -153,6 +154,8 @@ def _fault_in(output: bytes, error: ValidationError | UnicodeError) -> str:
     if isinstance(error, UnicodeError):
         return "printed something that is not UTF-8"
     first = error.errors(include_input=False)[0]
+    if first["type"] == "too_long":
+        return f"printed over {MAX_RECORDS} machines, which is the limit"
     place = ".".join(map(str, first["loc"]))
     return f"printed no listing ({place + ': ' if place else ''}{first['msg']})"
 

@@ -1,0 +1,96 @@
+"""The config of a running replica, which follows its file."""
+
+import asyncio
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import structlog
+
+from autoscaler_adapter.config.loader import Config, DriverModels, load
+from autoscaler_adapter.config.problems import ConfigError
+from autoscaler_adapter.config.watch import Watch
+from autoscaler_adapter.core.conditions import Condition
+from autoscaler_adapter.core.text import clip
+from autoscaler_adapter.telemetry import mask
+
+# The cure may lie outside the file, as in a Secret that is mounted later than the ConfigMap.
+_RETRY_AFTER = 10.0
+
+log = structlog.get_logger()
+
+
+class LiveConfig:
+    def __init__(self, path: Path, driver_model: DriverModels) -> None:
+        self._path, self._driver_model = path, driver_model
+        self._watch = Watch(path)
+        self.current = load(path, driver_model=driver_model)
+
+    def reload_soon(self) -> None:
+        self._watch.ask()
+
+    async def follow(
+        self, apply: Callable[[Config], None], show: Callable[[Sequence[Condition]], None]
+    ) -> None:
+        """Until cancelled, hand `apply` each valid config, and `show` what is not in force."""
+        invalid: list[Condition] = []
+        waiting: list[Condition] = []
+        while True:
+            await self._watch.settled(_RETRY_AFTER if invalid else math.inf)
+            result = await asyncio.to_thread(self._read)
+            if self._watch.moved:
+                continue
+            if isinstance(result, Config):
+                self.current, keys = _in_force(self.current, result)
+                apply(self.current)
+                log.info("reloaded the config", pools=len(self.current.specs))
+                invalid, waiting = [], []
+                if keys:
+                    message = f"restart it to apply the change to {', '.join(keys)}"
+                    waiting = [Condition("RestartRequired", message)]
+                    log.warning("part of the config needs a restart", keys=", ".join(keys))
+            elif invalid != [result]:
+                invalid = [result]
+                log.error("the config was not reloaded", cause=result.message)
+            show(invalid + waiting)
+
+    def _read(self) -> Config | Condition:
+        try:
+            return load(self._path, driver_model=self._driver_model)
+        except ConfigError as error:
+            return not_applied("the last valid config", error)
+        except Exception as error:  # a driver's own validator may raise anything
+            return not_applied("the last valid config", repr(error))
+
+
+def not_applied(kept: str, cause: object) -> Condition:
+    problems = mask(str(cause)).replace("\n", " | ")
+    return Condition("ConfigInvalid", clip(f"{kept} stays in use: {problems}"))
+
+
+def _in_force(running: Config, read: Config) -> tuple[Config, list[str]]:
+    """`read`, but with the running value of each key that needs a restart; and those keys."""
+    tls_switched = (running.grpc.tls is None) != (read.grpc.tls is None)
+    lease = running.reconcile.lease_duration
+    differs = {
+        "cluster": read.cluster != running.cluster,
+        "mongo": read.mongo != running.mongo,
+        "dataDir": read.data_dir != running.data_dir,
+        "grpc.address": read.grpc.address != running.grpc.address,
+        "grpc.tls": tls_switched,
+        "http.address": read.http != running.http,
+        "reconcile.leaseDuration": read.reconcile.lease_duration != lease,
+        "kubernetes": read.kubernetes != running.kubernetes,
+    }
+    config = replace(
+        read,
+        cluster=running.cluster,
+        mongo=running.mongo,
+        data_dir=running.data_dir,
+        grpc=running.grpc.model_copy(update={} if tls_switched else {"tls": read.grpc.tls}),
+        http=running.http,
+        reconcile=read.reconcile.model_copy(update={"lease_duration": lease}),
+        kubernetes=running.kubernetes,
+    )
+    return config, [key for key, changed in differs.items() if changed]

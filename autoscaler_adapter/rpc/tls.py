@@ -1,0 +1,165 @@
+"""The server's certificate, its key and the client CA, checked and kept current."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import grpc
+import structlog
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+
+from autoscaler_adapter.config import Config, ConfigError, TlsConfig
+from autoscaler_adapter.config.live import not_applied
+from autoscaler_adapter.config.problems import Problem
+from autoscaler_adapter.config.watch import Watch
+from autoscaler_adapter.core.conditions import Condition
+
+_T = TypeVar("_T")
+_PEM = serialization.Encoding.PEM
+_MAX_FILE_BYTES = 2**20
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class Certificates:
+    """Written out anew from what was parsed, so that gRPC gets exactly what was checked."""
+
+    chain: bytes
+    key: bytes = field(repr=False)
+    client_ca: bytes
+    end_at: float
+
+    def for_grpc(self) -> grpc.ServerCertificateConfiguration:
+        return grpc.ssl_server_certificate_configuration([(self.key, self.chain)], self.client_ca)
+
+
+class Tls:
+    def __init__(
+        self, config: Config, tls: TlsConfig, show: Callable[[Sequence[Condition], float], None]
+    ) -> None:
+        """`show` is told what is wrong with the files, and when those in use expire."""
+        self._config, self._tls, self._show = config, tls, show
+        self._watch = Watch(*_paths(tls))
+        self._served = read_certificates(config, tls)
+        self._handed_over = self._served
+        # gRPC holds no reference to this object, so it must live as long as the server.
+        self.credentials = grpc.dynamic_ssl_server_credentials(
+            self._served.for_grpc(), self._before_handshake, require_client_authentication=True
+        )
+        show((), self._served.end_at)
+
+    def configure(self, config: Config) -> None:
+        self._config, self._tls = config, config.grpc.tls or self._tls
+        self._watch.paths = _paths(self._tls)
+
+    async def follow(self) -> None:
+        """Until cancelled, serve what the files hold, whenever that is a valid set."""
+        problems: list[Condition] = []
+        while True:
+            await self._watch.settled()
+            try:
+                read = await asyncio.to_thread(read_certificates, self._config, self._tls)
+            except ConfigError as error:
+                problem = not_applied("the last valid set of certificates", error)
+                if problems != [problem]:
+                    log.error("the certificates were not reloaded", cause=problem.message)
+                problems = [problem]
+            else:
+                if self._watch.moved:
+                    continue
+                problems = []
+                if read != self._served:
+                    self._served = read
+                    log.info("reloaded the certificates")
+            self._show(problems, self._served.end_at)
+
+    def _before_handshake(self) -> grpc.ServerCertificateConfiguration | None:
+        """Called on a thread of gRPC's. None keeps what it has."""
+        served = self._served
+        if served is self._handed_over:
+            return None
+        self._handed_over = served
+        return served.for_grpc()
+
+
+def read_certificates(config: Config, tls: TlsConfig) -> Certificates:
+    """Raise ConfigError unless the three files can be served together."""
+    problems = []
+
+    def complain(name: str, message: str) -> None:
+        keys = ("grpc", "tls", name)
+        problems.append(Problem(config.document.locate(keys)[0].line, keys, message))
+
+    def read(name: str, path: Path, parse: Callable[[bytes], _T]) -> _T | None:
+        try:
+            with path.open("rb") as stream:
+                data = stream.read(_MAX_FILE_BYTES + 1)
+            if len(data) > _MAX_FILE_BYTES:
+                raise ValueError("is larger than 1 MiB; is it the right file?")
+            return parse(data)
+        except OSError as error:
+            complain(name, f"cannot read {path} ({error.strerror}); check its path and its mode")
+        except ValueError as error:
+            complain(name, f"{path} {error}")
+        return None
+
+    chain = read("cert", tls.cert, _certificates)
+    key = read("key", tls.key, _private_key)
+    authorities = read("clientCA", tls.client_ca, _certificates)
+    if chain and key and chain[0].public_key() != key.public_key():
+        complain("key", f"{tls.key} is not the key of {tls.cert}; give the pair that was issued")
+    if chain and _end(chain[0]) < time.time():
+        complain("cert", f"{tls.cert} expired on {chain[0].not_valid_after_utc:%F}; renew it")
+    if problems or not (chain and key and authorities):
+        raise ConfigError(config.path, problems)
+    return Certificates(
+        chain=b"".join(certificate.public_bytes(_PEM) for certificate in chain),
+        key=key.private_bytes(
+            _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        ),
+        client_ca=b"".join(authority.public_bytes(_PEM) for authority in authorities),
+        # A bundle often keeps a retired authority beside its successor.
+        end_at=min(*map(_end, chain), max(map(_end, authorities))),
+    )
+
+
+def _paths(tls: TlsConfig) -> tuple[Path, ...]:
+    return tls.cert, tls.key, tls.client_ca
+
+
+def _end(certificate: x509.Certificate) -> float:
+    return certificate.not_valid_after_utc.timestamp()
+
+
+def _certificates(data: bytes) -> list[x509.Certificate]:
+    # The parser passes over a last block that has no end.
+    if data.count(b"-----BEGIN") != data.count(b"-----END"):
+        raise ValueError("is cut short; write the whole file")
+    try:
+        certificates = x509.load_pem_x509_certificates(data)
+        certificates[0].public_key()
+    except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+        raise ValueError("holds no readable certificate; give one in PEM form") from None
+    return certificates
+
+
+def _private_key(data: bytes) -> rsa.RSAPrivateKey | ec.EllipticCurvePrivateKey:
+    try:
+        key = serialization.load_pem_private_key(data, password=None)
+    except TypeError:
+        raise ValueError("has a passphrase; remove it with `openssl pkey`") from None
+    except (ValueError, UnsupportedAlgorithm):
+        raise ValueError("holds no readable private key; give a whole one in PEM form") from None
+    if isinstance(key, rsa.RSAPrivateKey) or (
+        isinstance(key, ec.EllipticCurvePrivateKey)
+        and isinstance(key.curve, ec.SECP256R1 | ec.SECP384R1)
+    ):
+        return key
+    raise ValueError("is a kind of key that not every client takes; use RSA, P-256 or P-384")
