@@ -61,11 +61,10 @@ class Reconciler:
     async def _keep(self, lease: Lease) -> None:
         """Renew it. The end of its time raises, even in the middle of a renewal."""
         while True:
-            await asyncio.sleep(lease.remaining / 3)
+            await lease.hold(lease.remaining / 3)
             with suppress(UnavailableError, TimeoutError):
                 async with asyncio.timeout(lease.remaining):
                     await lease.renew()
-            lease.require()
 
     async def _supervise(self, lease: Lease, tasks: asyncio.TaskGroup) -> None:
         claims = Claims(self._store, ())

@@ -18,6 +18,8 @@ from autoscaler_adapter.store.writer import Request, Writer
 
 __all__ = ["Lease", "LeaseLostError", "Store"]
 
+_CLOSING_GRACE = 2.0
+
 
 class Store:
     """Whatever needs MongoDB raises `UnavailableError` when its time is up."""
@@ -96,5 +98,6 @@ class Store:
         return REPLICAS.decode(found)
 
     async def close(self) -> None:
+        await self._tasks.drain(_CLOSING_GRACE)
+        await asyncio.to_thread(self._database.close)  # what has not begun now fails at once
         await self._tasks.drain()
-        await asyncio.to_thread(self._database.close)

@@ -1,5 +1,6 @@
 """The connection to MongoDB: collections, deadlines and transactions."""
 
+import atexit
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -11,6 +12,7 @@ from motor.motor_asyncio import AsyncIOMotorClient, AsyncIOMotorClientSession
 from pymongo import IndexModel, ReadPreference, WriteConcern
 from pymongo.errors import PyMongoError
 from pymongo.read_concern import ReadConcern
+from pymongo.synchronous import monitor
 
 from autoscaler_adapter.core.faults import AdapterError, UnavailableError
 from autoscaler_adapter.core.roster import REMEMBERED_FOR
@@ -29,6 +31,10 @@ _CLEANUP_TIMEOUT = 1.0
 _ORPHANED_AFTER = 1.0
 
 log = structlog.get_logger()
+
+# At exit PyMongo waits for daemon threads that only sleep, which adds half a second to a command.
+if _wait_for_monitors := getattr(monitor, "_shutdown_resources", None):
+    atexit.unregister(_wait_for_monitors)
 
 
 @contextmanager
@@ -82,6 +88,11 @@ class Database:
     async def require_transactions(self) -> None:
         with within(TIMEOUT / 2):
             hello = await self._client.admin.command("hello")
+        if hello.get("isreplicaset"):
+            raise UnavailableError(
+                "MongoDB is starting, or is in no replica set yet; "
+                "if it is new, run `rs.initiate()` once"
+            )
         if "setName" not in hello and hello.get("msg") != "isdbgrid":
             raise AdapterError(
                 "MongoDB is a standalone server, which has no transactions. Restart it with "

@@ -22,30 +22,38 @@ log = structlog.get_logger()
 
 async def follow(database: Database, snapshot: Snapshot, lease_freed: Callable[[], None]) -> None:
     """Run until cancelled. After any surprise, start over from a full load."""
-    failures = 0
+    failures, told = 0, ""
+
+    def in_touch() -> None:
+        nonlocal failures
+        if failures:
+            log.info("MongoDB is back")
+        failures = 0
+
     while True:
         try:
             await database.require_transactions()
             await database.create_indexes()
-            if failures:
-                log.info("MongoDB is back")
-            failures = 0
-            await _follow_stream(database, snapshot, lease_freed)
+            await _follow_stream(database, snapshot, in_touch, lease_freed)
         except UnavailableError as error:
-            if not failures:
+            if not failures or (not snapshot.loaded.is_set() and str(error) != told):
                 log.warning("lost touch with MongoDB; retrying", cause=error)
-            failures += 1
+            failures, told = failures + 1, str(error)
         await asyncio.sleep(_BACKOFF.delay(failures + 1))
 
 
 async def _follow_stream(
-    database: Database, snapshot: Snapshot, lease_freed: Callable[[], None]
+    database: Database,
+    snapshot: Snapshot,
+    loaded: Callable[[], None],
+    lease_freed: Callable[[], None],
 ) -> None:
     stream = database.root.watch(_pipeline(database), max_await_time_ms=1000)
     try:
         with within(TIMEOUT):
             await stream.__aenter__()  # opened first, so that nothing after the load is missed
         await snapshot.sync(_FIRST_LOAD_TIMEOUT, everything=True)
+        loaded()
         swept_at = time.monotonic()
         while True:
             with within(_POLL_TIMEOUT):
@@ -57,35 +65,34 @@ async def _follow_stream(
                 continue
             if event.get("collection") == "leases":
                 lease_freed()
-            elif "txnNumber" in event:
+            elif not event["byHand"]:
                 name = event["key"].partition("/")[2]
                 if event.get("stamp") not in snapshot.get(name).stamps:
                     snapshot.catch_up(name, event.get("stamp"))
             else:
                 return  # a drop, a restore or an edit by hand
     finally:
-        # After a cancellation a thread may still be reading it, and closing the client ends it.
-        task = asyncio.current_task()
-        if task and not task.cancelling():
-            with suppress(UnavailableError), within(1):
-                await stream.close()
+        # This also wakes a thread that still waits for an event, and would hold up the exit.
+        with suppress(UnavailableError), within(1):
+            await stream.close()
 
 
 def _pipeline(database: Database) -> list[Document]:
     ours = {"documentKey._id": database.keys}
-    by_hand = {"txnNumber": {"$exists": False}}
     released = {"documentKey._id": database.cluster, "updateDescription.updatedFields.token": ""}
     wanted = [
         {"ns.coll": "pools", **ours},
-        {"ns.coll": "machines", **by_hand, **ours},
-        {"ns.coll": "machines", **by_hand, "fullDocument.cluster": database.cluster},
+        {"ns.coll": "machines", **ours},
+        {"ns.coll": "machines", "fullDocument.cluster": database.cluster},
         {"ns.coll": "leases", **released},
         {"operationType": {"$in": ["drop", "rename", "dropDatabase", "invalidate"]}},
     ]
     fields = {
-        "txnNumber": True,
+        "byHand": {"$eq": [{"$type": "$txnNumber"}, "missing"]},  # we write in transactions
         "collection": "$ns.coll",
         "key": "$documentKey._id",
         "stamp": "$fullDocument.stamp",
     }
-    return [{"$match": {"$or": wanted}}, {"$project": fields}]
+    # A match on txnNumber itself would be run on the oplog, where any retryable write has one.
+    news = [{"byHand": True}, {"collection": {"$ne": "machines"}}]
+    return [{"$match": {"$or": wanted}}, {"$project": fields}, {"$match": {"$or": news}}]

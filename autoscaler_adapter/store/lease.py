@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from contextlib import suppress
 
 from pymongo.errors import DuplicateKeyError
 
@@ -28,23 +29,31 @@ class Lease:
         self._token = secrets.token_hex(16)
         self._ours = {"_id": database.cluster, "token": self._token}
         self._held_until = 0.0
-        self._lost = False
+        self._timeout = min(duration / 3, TIMEOUT)
+        self._lost = asyncio.Event()
         # Fenced commits and renewals all write one document; in turn, they never conflict.
         self.turn = asyncio.Lock()
 
     @property
     def remaining(self) -> float:
         """Seconds in which no other replica can take over."""
-        return 0.0 if self._lost else max(0.0, self._held_until - time.monotonic())
+        return 0.0 if self._lost.is_set() else max(0.0, self._held_until - time.monotonic())
 
     def require(self) -> None:
         if not self.remaining:
             raise LeaseLostError
 
+    async def hold(self, seconds: float) -> None:
+        """Sleep, but raise as soon as a commit finds that another replica has taken over."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._lost.wait()
+        self.require()
+
     async def acquire(self) -> bool:
         leases, cluster = self._database.leases, self._database.cluster
         free = {"_id": cluster, "$or": [{"token": self._token}, {"$expr": {"$not": _LIVE}}]}
-        with within(self._duration / 3):
+        with within(self._timeout):
             if await leases.find_one({"_id": cluster}) is None:
                 try:
                     await leases.insert_one({"_id": cluster})
@@ -55,13 +64,13 @@ class Lease:
         # The last leader may have stopped inside a transaction that holds this document.
         await self._database.end_orphans()
         term = {"token": self._token, "holder": self._holder, "durationMs": self._duration * 1000}
-        return await self._extend(free, {"$set": term}, self._duration / 3)
+        return await self._extend(free, {"$set": term}, self._timeout)
 
     async def renew(self) -> None:
         async with self.turn:
             self.require()
-            if not await self._extend(self._ours, {}, min(self.remaining, self._duration / 3)):
-                self._lost = True
+            if not await self._extend(self._ours, {}, min(self.remaining, self._timeout)):
+                self._lost.set()
         self.require()
 
     async def fence(self, session: Session) -> None:
@@ -69,11 +78,13 @@ class Lease:
         self.require()
         update = {"$inc": {"writes": 1}}
         result = await self._database.leases.update_one(self._ours, update, session=session)
-        self._lost = self._lost or not result.matched_count
+        if not result.matched_count:
+            self._lost.set()
         self.require()
 
     async def release(self) -> None:
-        held, self._lost = self.remaining, True
+        held = self.remaining
+        self._lost.set()
         if held:
             async with self.turn:
                 with within(min(held, 2.0)):

@@ -44,10 +44,17 @@ class Snapshot:
 
     async def sync(self, timeout: float, *, everything: bool = False) -> None:
         """Load the pools that differ in any way, since a restore lowers revisions."""
+        try:
+            # PyMongo's own limit does not end the wait for one of Motor's threads.
+            async with asyncio.timeout(timeout):
+                await self._sync(min(timeout, TIMEOUT), everything or not self.loaded.is_set())
+        except TimeoutError:
+            raise UnavailableError("MongoDB did not answer in time") from None
+        self.loaded.set()
+
+    async def _sync(self, query_timeout: float, everything: bool) -> None:
         database = self._database
-        everything = everything or not self.loaded.is_set()
-        deadline = time.monotonic() + timeout
-        with within(timeout):
+        with within(query_timeout):
             found = database.pools.find({"_id": database.keys}, ["revision", "stamp"])
             documents = await found.batch_size(_BATCH).to_list(None)
             heads = {d["_id"].partition("/")[2]: head_of(d) for d in documents}
@@ -61,12 +68,7 @@ class Snapshot:
         loads = [
             self.catch_up(name, heads.get(name, (None, None))[1], everything) for name in names
         ]
-        try:
-            async with asyncio.timeout(deadline - time.monotonic()):
-                await asyncio.gather(*map(asyncio.shield, loads))
-        except TimeoutError:
-            raise UnavailableError("MongoDB did not answer in time") from None
-        self.loaded.set()
+        await asyncio.gather(*map(asyncio.shield, loads))
 
     def catch_up(self, name: str, stamp: object, whole: bool = False) -> asyncio.Task[None]:
         """Load a pool, unless the commit with `stamp` turns out to be the latest known here."""
@@ -74,7 +76,8 @@ class Snapshot:
         async def work() -> None:
             async with self.locks[name]:
                 if whole or stamp not in self.get(name).stamps[:1]:
-                    await self.load(name, time.monotonic() + TIMEOUT, whole=whole)
+                    async with self._loads:  # its time starts with its turn
+                        await self.load(name, time.monotonic() + TIMEOUT, whole=whole)
 
         return self._tasks.start(work())
 
@@ -82,7 +85,7 @@ class Snapshot:
         """Read what has changed, if that can be told, or else all of it. Hold the pool's lock."""
         database, base = self._database, self.get(name)
         scope: Document = {"cluster": database.cluster, "pool": name}
-        async with self._loads, database.transaction(deadline) as session:
+        async with database.transaction(deadline) as session:
             document = await database.pools.find_one({"_id": database.key(name)}, session=session)
             if not whole and document and head_of(document) == self.heads.get(name):
                 return

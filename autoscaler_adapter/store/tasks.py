@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import structlog
@@ -25,9 +26,11 @@ class Tasks:
         task.add_done_callback(self._finished)
         return task
 
-    async def drain(self) -> None:
-        while self._running:
-            await asyncio.wait(self._running)
+    async def drain(self, timeout: float | None = None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while self._running:
+                    await asyncio.wait(self._running)
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
