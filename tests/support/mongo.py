@@ -16,7 +16,7 @@ SET_NAME = "test"
 
 
 class Member(Process):
-    def __init__(self, folder, name):
+    def __init__(self, folder, name, *arguments):
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.data = folder / name
@@ -34,6 +34,7 @@ class Member(Process):
             "--setParameter=enableTestCommands=1",
             "--setParameter=diagnosticDataCollectionEnabled=false",
             "--setParameter=shutdownTimeoutMillisForSignaledShutdown=0",
+            *arguments,
         ]
         super().__init__(command, folder / f"{name}.log")
 
@@ -57,8 +58,8 @@ class Member(Process):
 class ReplicaSet:
     """Use it as a context manager. A test that breaks members needs a set of its own."""
 
-    def __init__(self, folder, members=1):
-        self.members = [Member(folder, f"mongod-{n}") for n in range(members)]
+    def __init__(self, folder, members=1, arguments=()):
+        self.members = [Member(folder, f"mongod-{n}", *arguments) for n in range(members)]
         hosts = ",".join(member.address for member in self.members)
         self.uri = f"mongodb://{hosts}/?replicaSet={SET_NAME}"
         self.client = pymongo.MongoClient(self.uri, w="majority", tz_aware=True, connect=False)
@@ -97,11 +98,16 @@ class ReplicaSet:
     @contextlib.contextmanager
     def failing(self, mode, **data):
         """Turn on the `failCommand` failpoint, as in `failing({"times": 2}, errorCode=112, …)`."""
-        self.client.admin.command("configureFailPoint", "failCommand", mode=mode, data=data)
+
+        def configure(**settings):
+            return self.client.admin.command("configureFailPoint", "failCommand", **settings)
+
+        fired = configure(mode=mode, data=data)["count"]
         try:
             yield
         finally:
-            self.client.admin.command("configureFailPoint", "failCommand", mode="off")
+            fired = configure(mode="off")["count"] - fired
+        assert fired, "the failpoint was never reached"
 
 
 @pytest.fixture(scope="session")

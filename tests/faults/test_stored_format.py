@@ -1,0 +1,148 @@
+"""What a release stored, every later one must open whole.
+
+Stored fields take their names from the core's values, so a rename there fails here. The cure is a
+migration, never an edit to a fixture. A new field gets a default, and a place in the newest one.
+"""
+
+import dataclasses
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+from bson import json_util
+
+from autoscaler_adapter.core.backoff import Retry
+from autoscaler_adapter.core.cluster import Replica
+from autoscaler_adapter.core.conditions import Condition
+from autoscaler_adapter.core.faults import ErrorKind, Fault
+from autoscaler_adapter.core.history import Outcome, Touched
+from autoscaler_adapter.core.machine import Gone, Machine, Phase, Reason, Sighting
+from autoscaler_adapter.core.pool import Change, Facts, Group, GroupWrite
+from autoscaler_adapter.store import Store
+from autoscaler_adapter.store.documents import SCHEMA_VERSION
+from tests.support.stored import audited
+
+FIXTURES = Path(__file__).with_name("stored")
+T = 4102444800.5  # in 2100, so that nothing expires
+
+FULL = Machine(
+    name="full",
+    phase=Phase.DELETING,
+    since=T + 1,
+    recorded_at=T + 2,
+    provider_id="cloud://full",
+    backend_name="i-full",
+    incarnation="second",
+    inherited_at=T + 3,
+    listed=True,
+    taken_in=True,
+    created_at=T + 4,
+    deleted_at=T + 5,
+    missing_since=T + 6,
+    odd_state="stopped",
+    error=Fault(ErrorKind.BUSY, "try later"),
+    sighting=Sighting("cloud://other", T + 7),
+    unregistered=True,
+)
+MACHINES = (
+    FULL,
+    *(Machine(f"is-{phase}", phase, T, T) for phase in Phase),
+    *(Machine(f"met-{kind}", Phase.FAILED, T, T, error=Fault(kind, "no")) for kind in ErrorKind),
+)
+GONE = tuple(Gone(f"was-{why}", why, T, f"cloud://{why}", f"i-{why}") for why in Reason)
+FACTS = Facts(
+    listed=True,
+    paused=True,
+    list_error=Fault(ErrorKind.AUTH, "who are you"),
+    list_failing_since=T + 8,
+    raise_to_min=Retry(failures=2, failed_at=T + 9, not_before=T + 10),
+    conflicts=("cloud://shared",),
+    announced=("Paused",),
+    group=Group(
+        size=3,
+        min=1,
+        max=9,
+        spares=1,
+        pending=GroupWrite(T + 11, 4, 3, ("full",), tried_at=T + 12, accepted=True),
+        drifted_from=5,
+        problem="suspended",
+    ),
+)
+REPLICA = Replica("replica-1", T, T + 1, T + 2, T + 3, (Condition("Example", "a message"),))
+
+
+def fixture(version):
+    return json_util.loads((FIXTURES / f"v{version}.json").read_text())
+
+
+@asynccontextmanager
+async def opened(mongo, database):
+    store = Store(mongo.uri, database.name, "prod")
+    try:
+        yield store
+    finally:
+        await store.close()
+
+
+async def write_everything(store):
+    await store.write(
+        "general", lambda *_: Change("observe", "all", MACHINES, GONE, FACTS), actor="someone"
+    )
+    lease = store.lease("replica-1", 15.0)
+    assert await lease.acquire()
+    await store.write(
+        "general", lambda *_: Change("pause", "again", facts=FACTS), actor="someone", fence=lease
+    )
+    for _ in range(2):
+        await store.write("general", lambda *_: Change("condition", "a note"), actor="someone")
+    await store.report(REPLICA)
+
+
+def fields(value, path=""):
+    """Each path to a value in a document, with that value's type."""
+    if isinstance(value, dict):
+        return {found for key, item in value.items() for found in fields(item, f"{path}.{key}")}
+    if isinstance(value, list):
+        return {found for item in value for found in fields(item, f"{path}[]")}
+    return {f"{path}: {type(value).__name__}"}
+
+
+def defaulted(value):
+    if not dataclasses.is_dataclass(value):
+        return []
+    found = []
+    for field in dataclasses.fields(value):
+        item = getattr(value, field.name)
+        found += [field.name] if item == field.default else defaulted(item)
+    return found
+
+
+@pytest.mark.parametrize("version", range(1, SCHEMA_VERSION + 1))
+async def test_what_a_release_stored_opens_whole(mongo, database, version):
+    for collection, documents in fixture(version).items():
+        database[collection].insert_many(documents)
+    database.leases.update_one({}, {"$currentDate": {"renewedAt": True}})
+    audited(database, "general")
+
+    async with opened(mongo, database) as store:
+        await store.load()
+        pool = store.pool("general")
+        assert pool.damage is None
+        assert set(pool.machines) == set(MACHINES)
+        assert tuple(pool.gone.with_name(gone.name, T) for gone in GONE) == GONE
+        assert (pool.facts, pool.revision, len(pool.stamps)) == (FACTS, 2, 2)
+        assert await store.replicas() == [REPLICA]
+        assert await store.leader() == "replica-1"
+        first, _, note = await store.history("general")
+        assert (first.actor, first.action, first.detail) == ("someone", "observe", "all")
+        assert Touched("full", "deleting", "cloud://full", "i-full") in first.machines
+        assert first.after.ds_checksum == pool.seal.ds_checksum
+        assert (note.outcome, note.repeats) == (Outcome.NOTED, 2)
+
+
+async def test_the_newest_fixture_has_every_field_that_this_release_writes(mongo, database):
+    assert [name for value in (FULL, GONE[0], FACTS, REPLICA) for name in defaulted(value)] == []
+    async with opened(mongo, database) as store:
+        await write_everything(store)
+    written = {name: list(database[name].find()) for name in database.list_collection_names()}
+    assert fields(written) == fields(fixture(SCHEMA_VERSION))

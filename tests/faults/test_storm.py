@@ -1,0 +1,155 @@
+"""100 racing writes on two replicas, while a replica and the MongoDB primary fail."""
+
+import collections
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import pytest
+from grpc import StatusCode
+
+from tests.faults.records import applied, assert_unbroken, begin_increase, increases, leads
+from tests.support.adapter import Adapter, status_of
+from tests.support.mongo import ReplicaSet
+from tests.support.process import Process
+from tests.support.scripted import ScriptedBackend
+from tests.support.stored import audited
+from tests.support.waiting import until
+
+POOLS = ("a", "b", "c", "d")
+MAX = 100
+IN_DOUBT = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED)
+FAULTS = {"killed": (Process.kill, Process.spawn), "frozen": (Process.freeze, Process.thaw)}
+
+
+@dataclass
+class Write:
+    """No two are alike, so each can be found in history."""
+
+    pool: str
+    delta: int = 0
+    machine: str = ""
+    refusal: StatusCode | None = None
+    answer: StatusCode | None = None
+
+    def send(self, adapter):
+        if self.delta:
+            self.answer = begin_increase(adapter, self.pool, self.delta).code()
+        else:
+            names = [self.machine, "stranger"] if self.refusal else [self.machine]
+            ids = [f"scripted://{name}" for name in names]
+            self.answer = status_of(lambda: adapter.delete(self.pool, *ids))
+
+
+def writes_to(pool):
+    return [
+        *(Write(pool, delta=delta) for delta in range(1, 8)),
+        *(Write(pool, machine=f"{pool}-{n}") for n in range(13)),
+        *(Write(pool, machine=f"{pool}-{n}", refusal=StatusCode.NOT_FOUND) for n in (13, 14, 15)),
+        *(Write(pool, delta=MAX + n, refusal=StatusCode.OUT_OF_RANGE) for n in (1, 2)),
+    ]
+
+
+@pytest.fixture(scope="module")
+def three_members(tmp_path_factory):
+    with ReplicaSet(tmp_path_factory.mktemp("mongo"), members=3) as replica_set:
+        yield replica_set
+
+
+def healthy(mongo):
+    status = mongo.primary().command_directly("replSetGetStatus")
+    return sorted(member["state"] for member in status["members"]) == [1, 2, 2]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in range(1, 11))]
+)
+def test_a_storm_loses_no_write_deletes_no_unnamed_machine_and_makes_none_twice(
+    tmp_path, three_members, request, fault, seed
+):
+    mongo, chance = three_members, random.Random(seed)
+    fail, recover = FAULTS[fault]
+    until(lambda: healthy(mongo), 60)
+    db = mongo.new_database()
+    seeded = {pool: [f"{pool}-{n}" for n in range(18)] for pool in POOLS}
+    backends = {pool: ScriptedBackend(tmp_path / pool, seeded[pool]) for pool in POOLS}
+    pools = {pool: {"max": MAX, "driver": backends[pool].driver} for pool in POOLS}
+    settings = {
+        "mongo": {"uri": mongo.uri, "database": db.name},
+        "reconcile": {"interval": "1s", "lostAfter": "1m"},
+    }
+    adapters = [Adapter(tmp_path, pools, name=f"adapter-{n}", **settings) for n in range(2)]
+    for adapter in adapters:
+        request.addfinalizer(adapter.close)
+        adapter.start()
+    leader, follower = sorted(adapters, key=leads, reverse=True)
+
+    writes = [write for pool in POOLS for write in writes_to(pool)]
+    chance.shuffle(writes)
+    primary = mongo.primary()
+    # Each falls just before that write is sent, while the seven before it are in flight.
+    victims = dict(zip(chance.sample(range(20, 60), 2), (leader, primary), strict=True))
+    leader_down = threading.Event()
+
+    def send(number):
+        if victim := victims.get(number):
+            if victim is leader:
+                leader_down.set()
+            fail(victim)
+        writes[number].send(follower if leader_down.is_set() else adapters[number % 2])
+
+    try:
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(send, range(80)))
+            until(lambda: status_of(follower.refresh) is StatusCode.OK and leads(follower), 60)
+            recover(leader)
+            until(lambda: status_of(leader.refresh) is StatusCode.OK, 60)
+            leader_down.clear()
+            list(threads.map(send, range(80, 100)))
+    finally:
+        recover(primary)
+
+    answers = collections.Counter(write.answer.name for write in writes)
+    print(answers)
+    for part in (writes[:20], writes[80:]):
+        assert any(write.answer is StatusCode.OK for write in part), answers
+
+    def converged(pool):
+        record, machines = audited(db, pool)
+        return record["dsChecksum"] == record["csChecksum"] and all(
+            machine.get("createdAt") for machine in machines
+        )
+
+    until(lambda: all(map(converged, POOLS)), 60, "every pool to converge")
+    for pool, backend in backends.items():
+        named = check_history(db, pool, [write for write in writes if write.pool == pool])
+        asked = {m["name"] for entry in applied(db, pool, "increase") for m in entry["machines"]}
+        assert set(backend.names("delete")) == named
+        assert set(backend.names("create")) == asked
+        expected = sorted(set(seeded[pool]) - named | asked)
+        assert backend.machines() == expected
+        for adapter in adapters:
+            ids = adapter.wait_running(pool, len(expected))
+            assert ids == [f"scripted://{name}" for name in expected]
+    for adapter in adapters:
+        assert "crashed" not in adapter.log()
+
+
+def check_history(db, pool, writes):
+    """Returns the machines that were named for removal."""
+    assert_unbroken(db, pool)
+    named = [m["name"] for entry in applied(db, pool, "delete") for m in entry["machines"]]
+    recorded = collections.Counter([*increases(db, pool), *named])
+    for write in writes:
+        times = recorded.pop(write.delta or write.machine, 0)
+        assert write.answer in (write.refusal or StatusCode.OK, *IN_DOUBT), write
+        if write.refusal:
+            assert times == 0, write
+        elif write.answer is StatusCode.OK:
+            assert times == 1, write
+        else:
+            assert times <= 1, write
+    assert not recorded, "nobody asked for these"
+    return set(named)
