@@ -60,9 +60,14 @@ def observe_size(draft: Draft, spec: PoolSpec, listing: Listing) -> None:
             drifted_from = None
         elif lowered and drifted_from is None:
             drifted_from = covered
+    if drifted_from is not None:
+        shed = max(0, drifted_from - listed.size)
+    else:
+        missing = sum(m.missing_since is not None for m in pool.machines.unsettled)
+        shed = min(known.shed, missing) if known else 0
     pending = write if waiting else None
     bounds = listed.min_size, listed.max_size
-    group = Group(listed.size, *bounds, spares, pending, drifted_from, listed.problem)
+    group = Group(listed.size, *bounds, spares, pending, drifted_from, shed, listed.problem)
     if group != known:
         draft.note(f"the group's size is {listed.size}")
     _update(draft, group)

@@ -60,9 +60,8 @@ def mass_loss(pool: Pool) -> Sequence[Machine]:
     wanted = [machine for machine in pool.machines.unsettled if machine.wanted]
     missing = [machine for machine in wanted if machine.missing_since is not None]
     ever_listed = pool.desired_count - sum(not machine.listed for machine in wanted)
-    backend = pool.facts.group
-    explained = backend is not None and backend.drifted_from is not None
-    return missing if len(missing) > max(2, ever_listed / 2) and not explained else ()
+    unexplained = len(missing) - (pool.facts.group.shed if pool.facts.group else 0)
+    return missing if unexplained > max(2, ever_listed / 2) else ()
 
 
 class _Observation:

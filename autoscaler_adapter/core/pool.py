@@ -33,6 +33,7 @@ class Group:
     spares: int = 0
     pending: GroupWrite | None = None  # stored before it is sent, kept until a listing shows it
     drifted_from: int | None = None
+    shed: int = 0  # missing members that a drift accounts for
     problem: str = ""
 
 

@@ -146,6 +146,16 @@ class World(RuleBasedStateMachine):
         while self.flights:
             self.a_call_ends(0, None)
 
+    @rule(delta=st.integers(1, 3))
+    def a_whole_scale_up(self, delta):
+        """Steps in a row, which reach the later states more often."""
+        self.increase(delta)
+        for _ in range(2):
+            self.one_good_pass()
+            self.the_backend_works()
+        self.list_now()
+        self.clear_up()
+
     @rule()
     def a_listing_fails(self):
         self.listing, before = None, self.story.count
@@ -310,6 +320,12 @@ class GroupWorld(World):
             if not flight.landed:
                 self.a_call_ends(self.flights.index(flight), kind)
         self.orphans.clear()
+
+    @rule(delta=st.integers(1, 3))
+    def a_scale_up_finds_no_capacity(self, delta):
+        self.backend.exhausted = True
+        self.a_whole_scale_up(delta)
+        self.one_good_pass()
 
     @rule(exhausted=st.booleans())
     def capacity_comes_and_goes(self, exhausted):
