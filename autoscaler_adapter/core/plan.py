@@ -10,7 +10,7 @@ from autoscaler_adapter.core import group
 from autoscaler_adapter.core.backoff import BACKEND_CALL, NO_RETRY, Backoff, Retry
 from autoscaler_adapter.core.draft import Draft
 from autoscaler_adapter.core.faults import Fault
-from autoscaler_adapter.core.listing import Listing
+from autoscaler_adapter.core.listing import Listed, Listing
 from autoscaler_adapter.core.machine import Machine, Phase
 from autoscaler_adapter.core.pool import Change, GroupWrite, Pool
 from autoscaler_adapter.core.spec import PoolSpec
@@ -35,6 +35,7 @@ class Call:
     name: str = ""
     provider_id: str = ""
     write: GroupWrite | None = None
+    members: tuple[Listed, ...] = ()  # to remove
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +90,11 @@ def due_calls(pool: Pool, spec: PoolSpec, progress: Progress, now: float, slots:
         return list(islice(_machine_calls(pool, progress, now), free))
     fresh = listing.begun_at > progress.wrote_at and now - progress.listed_at <= _FRESH_FOR
     write = _group_write(pool, spec, progress, now) if fresh else None
-    return [Call(Verb.REMOVE if write.machines else Verb.RESIZE, write=write)] if write else []
+    if write is None:
+        return []
+    ids = {pool.machines.by_name[name].provider_id for name in write.machines}
+    members = tuple(member for member in listing.machines if member.provider_id in ids)
+    return [Call(Verb.REMOVE if ids else Verb.RESIZE, write=write, members=members)]
 
 
 def listing_due_at(

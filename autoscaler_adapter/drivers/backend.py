@@ -15,6 +15,7 @@ from autoscaler_adapter.core.duration import format_duration
 from autoscaler_adapter.core.faults import AdapterError, ErrorKind, Fault
 from autoscaler_adapter.core.limits import MAX_NAME_BYTES
 from autoscaler_adapter.core.listing import Listed, Listing, flaw
+from autoscaler_adapter.core.plan import Call, Verb
 from autoscaler_adapter.core.text import clip
 from autoscaler_adapter.drivers.contract import (
     Driver,
@@ -78,21 +79,19 @@ class Backend:
                 raise DriverError(ErrorKind.INVALID, f"the listing cannot be used: {problem}")
             return listing
 
-    async def create(self, name: str) -> None:
-        async with self._call("create") as driver:
-            await cast(MachineDriver[Any], driver).create(name)
-
-    async def delete(self, name: str, provider_id: str) -> None:
-        async with self._call("delete") as driver:
-            await cast(MachineDriver[Any], driver).delete(name, provider_id)
-
-    async def remove(self, members: Sequence[Listed]) -> None:
-        async with self._call("remove") as driver:
-            await cast(GroupDriver[Any], driver).remove(members)
-
-    async def resize(self, size: int) -> None:
-        async with self._call("resize") as driver:
-            await cast(GroupDriver[Any], driver).resize(size)
+    async def send(self, call: Call) -> None:
+        async with self._call(call.verb) as driver:
+            match driver, call.verb:
+                case MachineDriver(), Verb.CREATE:
+                    await driver.create(call.name)
+                case MachineDriver(), Verb.DELETE:
+                    await driver.delete(call.name, call.provider_id)
+                case GroupDriver(), Verb.REMOVE:
+                    await driver.remove(call.members)
+                case GroupDriver(), Verb.RESIZE if call.write:
+                    await driver.resize(call.write.size)
+                case _:
+                    raise DriverError(ErrorKind.BUSY, "the pool's driver has just been changed")
 
     async def aclose(self) -> None:
         await self._close_drivers(keep=0)

@@ -17,7 +17,6 @@ from autoscaler_adapter.core.observe import listing_failed, observe
 from autoscaler_adapter.core.plan import (
     Call,
     Progress,
-    Verb,
     call_begun,
     call_ended,
     due_calls,
@@ -79,7 +78,7 @@ class PoolWorker:
         calls = due_calls(pool, self._spec, self._progress, now, self._backend.concurrency)
         self._progress = self._progress.begun(calls)
         for call in calls:
-            tasks.create_task(self._call(call, self._progress.listing))
+            tasks.create_task(self._call(call))
 
         wake_at = retry_due_at(pool, self._progress, now)
         state = pool.stamps, pool.damage
@@ -134,7 +133,7 @@ class PoolWorker:
             log.warning(warning, pool=self._name)
         self._warned = warnings
 
-    async def _call(self, call: Call, listing: Listing | None) -> None:
+    async def _call(self, call: Call) -> None:
         failed, wait = True, 0.0
         try:
             if call.write and not await self._store_write(call):
@@ -142,7 +141,7 @@ class PoolWorker:
             self._lease.require()
             fault = None
             try:
-                await self._send(call, listing)
+                await self._backend.send(call)
             except DriverError as error:
                 fault, wait = error.fault, error.retry_after
             await self._write(partial(call_ended, spec=self._spec, call=call, fault=fault))
@@ -157,19 +156,6 @@ class PoolWorker:
         verdict = await self._write(partial(call_begun, spec=self._spec, call=call))
         group = verdict.pool.facts.group
         return group is not None and group.pending == call.write
-
-    async def _send(self, call: Call, listing: Listing | None) -> None:
-        if call.write is None:
-            if call.verb is Verb.CREATE:
-                await self._backend.create(call.name)
-            else:
-                await self._backend.delete(call.name, call.provider_id)
-        elif call.verb is Verb.RESIZE:
-            await self._backend.resize(call.write.size)
-        elif listing:
-            records = self._store.pool(self._name).machines
-            ids = {m.provider_id for m in records.unsettled if m.name in call.write.machines}
-            await self._backend.remove([m for m in listing.machines if m.provider_id in ids])
 
     async def _review(self) -> None:
         try:

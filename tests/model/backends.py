@@ -38,7 +38,7 @@ class Machines:
     def listing(self, begun_at):
         return Listing(begun_at, [server.listed() for server in self.servers.values()])
 
-    def perform(self, call, members, now):
+    def perform(self, call):
         if call.verb is Verb.CREATE:
             self.servers.setdefault(call.name, Server(call.name))
         elif server := self.servers.get(call.name):
@@ -92,12 +92,12 @@ class Group(Machines):
         )
         return Listing(begun_at, members, group)
 
-    def perform(self, call, members, now):
+    def perform(self, call):
         if call.verb is Verb.RESIZE:
             lowered, self.size = call.write.size < self.size, call.write.size
             for server in self.surplus() if lowered else ():
                 self.destroy(server)
-        for member in members:
+        for member in call.members:
             server = self.servers.get(member.name)
             if server and server.state is not State.DELETING:
                 self.destroy(server)

@@ -30,7 +30,6 @@ def pick(items, index):
 @dataclass(eq=False)
 class Flight:
     call: Call
-    members: list
     landed: bool = False
 
 
@@ -94,14 +93,12 @@ class World(RuleBasedStateMachine):
         story = self.story
         for call in story.begin():
             assert not story.pool.paused(story.spec)
-            ids = {story.machine(n).provider_id for n in call.write.machines} if call.write else ()
-            members = [m for m in story.progress.listing.machines if m.provider_id in ids]
-            self.flights.append(Flight(call, members))
+            self.flights.append(Flight(call))
 
     def land(self, flight):
         if not flight.landed:
             flight.landed = True
-            self.backend.perform(flight.call, flight.members, self.story.now)
+            self.backend.perform(flight.call)
 
     @precondition(lambda self: self.flights or self.orphans)
     @rule(index=picks)

@@ -1,10 +1,11 @@
 """Machines that are only rows in a file, for trying things out."""
 
-import sqlite3
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import TypeVar
+from sqlite3 import Connection, connect
+from typing import Literal, TypeVar
 
 from pydantic import Field
 
@@ -12,63 +13,122 @@ from autoscaler_adapter.drivers import (
     DriverError,
     Duration,
     ErrorKind,
+    Fault,
+    GroupDriver,
+    GroupListing,
     Listed,
     MachineDriver,
+    PoolContext,
     Settings,
     State,
     blocking,
 )
+from autoscaler_adapter.drivers.contract import Driver
 
 _T = TypeVar("_T")
 
+_SCHEMA = """
+    PRAGMA synchronous = OFF;
+    CREATE TABLE IF NOT EXISTS machines (name TEXT PRIMARY KEY, up_at REAL);
+    CREATE TABLE IF NOT EXISTS unfilled (id INTEGER PRIMARY KEY);
+    BEGIN IMMEDIATE;
+"""
+
 
 class SimulatedSettings(Settings):
+    mode: Literal["machines", "group"] = "machines"
     boot_time: Duration = 2
     capacity: int | None = Field(default=None, ge=0)
 
 
-class SimulatedDriver(MachineDriver[SimulatedSettings]):
+class _Simulated(Driver[SimulatedSettings]):
     settings_model = SimulatedSettings
+    concurrency = 4  # they take turns at one file
 
-    async def list_machines(self) -> Sequence[Listed]:
-        rows = await self._transact(lambda db: db.execute("SELECT * FROM machines").fetchall())
-        now, scope = time.time(), f"simulated://{self.context.cluster}/{self.context.pool}/"
-        return [
-            Listed(name, State.RUNNING if up_at <= now else State.CREATING, scope + name)
-            for name, up_at in rows
-        ]
+    @classmethod
+    def build(cls, settings: SimulatedSettings, context: PoolContext) -> "_Simulated":
+        return (SimulatedGroup if settings.mode == "group" else SimulatedMachines)(
+            settings, context
+        )
 
-    async def create(self, name: str) -> None:
-        capacity, up_at = self.settings.capacity, time.time() + self.settings.boot_time
-
-        def insert(db: sqlite3.Connection) -> None:
-            new = db.execute("INSERT OR IGNORE INTO machines VALUES (?, ?)", (name, up_at)).rowcount
-            if new and capacity is not None and _count(db) > capacity:
-                raise DriverError(ErrorKind.CAPACITY, f"the simulated capacity is {capacity}")
-
-        await self._transact(insert)
-
-    async def delete(self, name: str, provider_id: str) -> None:
-        await self._transact(lambda db: db.execute("DELETE FROM machines WHERE name = ?", (name,)))
-
-    async def _transact(self, work: Callable[[sqlite3.Connection], _T]) -> _T:
+    async def _transact(self, work: Callable[[Connection], _T]) -> _T:
         """SQLite, since replicas and commands that share a dataDir use the file at once."""
         folder = self.context.data_dir / "simulated" / self.context.cluster
 
         def run() -> _T:
             folder.mkdir(parents=True, exist_ok=True)
-            with closing(sqlite3.connect(folder / f"{self.context.pool}.db", timeout=30)) as db, db:
-                db.execute("PRAGMA synchronous = OFF")
-                db.execute(
-                    "CREATE TABLE IF NOT EXISTS machines (name TEXT PRIMARY KEY, up_at REAL)"
-                )
+            with closing(connect(folder / f"{self.context.pool}.db", timeout=30)) as db, db:
+                db.executescript(_SCHEMA)
                 return work(db)
 
         return await blocking(run)
 
+    def _machines(self, db: Connection) -> list[Listed]:
+        now, scope = time.time(), f"simulated://{self.context.cluster}/{self.context.pool}/"
+        return [
+            Listed(name, State.RUNNING if up_at <= now else State.CREATING, scope + name)
+            for name, up_at in db.execute("SELECT name, up_at FROM machines").fetchall()
+        ]
 
-def _count(db: sqlite3.Connection) -> int:
-    return int(db.execute("SELECT count(*) FROM machines").fetchone()[0])
+    def _launch(self, db: Connection, name: str) -> Fault | None:
+        capacity = self.settings.capacity
+        if capacity is not None and _count(db, "machines") >= capacity:
+            return Fault(ErrorKind.CAPACITY, f"the simulated capacity is {capacity}")
+        up_at = time.time() + self.settings.boot_time
+        db.execute("INSERT INTO machines VALUES (?, ?)", (name, up_at))
+        return None
 
 
-DRIVER = SimulatedDriver
+class SimulatedMachines(_Simulated, MachineDriver[SimulatedSettings]):
+    async def list_machines(self) -> Sequence[Listed]:
+        return await self._transact(self._machines)
+
+    async def create(self, name: str) -> None:
+        def create(db: Connection) -> None:
+            exists = db.execute("SELECT 1 FROM machines WHERE name = ?", (name,)).fetchone()
+            if not exists and (fault := self._launch(db, name)):
+                raise DriverError(fault.kind, fault.message)
+
+        await self._transact(create)
+
+    async def delete(self, name: str, provider_id: str) -> None:
+        await self._transact(lambda db: _delete(db, [name]))
+
+
+class SimulatedGroup(_Simulated, GroupDriver[SimulatedSettings]):
+    """Its size is its machines plus the places that it has yet to fill."""
+
+    async def list_group(self) -> GroupListing:
+        def fill_and_list(db: Connection) -> GroupListing:
+            fault = None
+            for place in db.execute("SELECT id FROM unfilled").fetchall():
+                if fault := self._launch(db, f"member-{secrets.token_hex(5)}"):
+                    break
+                db.execute("DELETE FROM unfilled WHERE id = ?", place)
+            members = self._machines(db)
+            size = len(members) + _count(db, "unfilled")
+            return GroupListing(members=members, size=size, launch_failure=fault, can_lower=True)
+
+        return await self._transact(fill_and_list)
+
+    async def remove(self, members: Sequence[Listed]) -> None:
+        await self._transact(lambda db: _delete(db, [member.name for member in members]))
+
+    async def resize(self, size: int) -> None:
+        def resize(db: Connection) -> None:
+            db.execute("DELETE FROM unfilled")
+            places = [()] * (size - _count(db, "machines"))
+            db.executemany("INSERT INTO unfilled DEFAULT VALUES", places)
+
+        await self._transact(resize)
+
+
+def _count(db: Connection, table: Literal["machines", "unfilled"]) -> int:
+    return int(db.execute(f"SELECT count(*) FROM {table}").fetchone()[0])
+
+
+def _delete(db: Connection, names: Sequence[str]) -> None:
+    db.executemany("DELETE FROM machines WHERE name = ?", [(name,) for name in names])
+
+
+DRIVER = _Simulated
