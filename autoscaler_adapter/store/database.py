@@ -66,6 +66,7 @@ class Database:
                 readConcernLevel="majority",
                 readPreference="primary",
                 tz_aware=True,
+                unicode_decode_error_handler="replace",  # or one bad record fails every load
             )
             self.root = self._client[name]
         except (PyMongoError, ValueError, OSError) as error:

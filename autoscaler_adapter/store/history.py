@@ -10,6 +10,7 @@ from autoscaler_adapter.core.machine import parse_pending_id
 from autoscaler_adapter.core.pool import Pool
 from autoscaler_adapter.store.database import TIMEOUT, Database, Document, Session, within
 from autoscaler_adapter.store.documents import ENTRIES, stored_at
+from autoscaler_adapter.telemetry import mask
 
 
 async def append(
@@ -20,6 +21,7 @@ async def append(
     applied = 0
     for order, (entry, document) in enumerate(zip(entries, ENTRIES.encode(entries), strict=True)):
         document |= {"cluster": database.cluster, "revision": pool.revision, "order": order}
+        document["detail"] = mask(entry.detail)  # a refusal quotes its request
         document["storedAt"] = stored_at(entry.at)
         if entry.outcome is Outcome.APPLIED:
             writes.append(InsertOne({"_id": f"{commit}.{applied}", **document}))
