@@ -56,7 +56,8 @@ async def _run(live: LiveConfig) -> None:
         reconciler = Reconciler(config, store, name)
         offers = Offers(config, store)
         access = Access(config, partial(liveness.show, "client", ()))
-        tls = config.grpc.tls and Tls(config, config.grpc.tls, partial(liveness.show, "tls"))
+        files = config.grpc.tls
+        tls = Tls(config, files, partial(liveness.show, "tls")) if files else None
         server = Server(config, Provider(offers, store, access, liveness.refreshed), access, tls)
 
         def configure(reloaded: Config) -> None:

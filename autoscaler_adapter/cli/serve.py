@@ -19,3 +19,4 @@ def serve(config_file: ConfigFile = DEFAULT_CONFIG) -> None:
 
     configure_logging()
     uvloop.run(service.serve(LiveConfig(config_file, settings_model)))
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Python drops its handlers as it exits

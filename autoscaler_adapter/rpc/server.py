@@ -52,7 +52,7 @@ class Server:
         _guard(self._health, health_pb2.DESCRIPTOR.services_by_name["Health"], access)
         _guard(mirror, reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"], access)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(mirror, self._server)
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(mirror, self._server)  # type: ignore[no-untyped-call]
         wanted = config.grpc.address
         try:
             if tls:

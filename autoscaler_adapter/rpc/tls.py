@@ -51,7 +51,9 @@ class Tls:
         self._handed_over = self._served
         # gRPC holds no reference to this object, so it must live as long as the server.
         self.credentials = grpc.dynamic_ssl_server_credentials(
-            self._served.for_grpc(), self._before_handshake, require_client_authentication=True
+            self._served.for_grpc(),
+            self._before_handshake,  # type: ignore[arg-type]  # the stubs leave out None
+            require_client_authentication=True,
         )
         show((), self._served.end_at)
 

@@ -1,0 +1,55 @@
+"""The largest replies that the limits allow fit the autoscaler's 4 MiB."""
+
+import pytest
+
+from autoscaler_adapter._pb import externalgrpc_pb2 as pb
+from autoscaler_adapter.core import limits
+from autoscaler_adapter.core.checksum import Seal
+from autoscaler_adapter.core.faults import ErrorKind, Fault
+from autoscaler_adapter.core.machine import Machine, Phase
+from autoscaler_adapter.core.pool import Damage, Facts, Pool
+from autoscaler_adapter.core.roster import Roster
+from autoscaler_adapter.core.spec import PoolSpec
+from autoscaler_adapter.rpc.offers import Offer
+
+FOUR_MIB = 4 * 2**20
+NAME = "p" * 63
+SPEC = PoolSpec(NAME, 0, limits.MAX_POOL_SIZE)
+# The longest kind, and characters that grow fourfold when they are spelled out.
+FAULT = Fault(ErrorKind.TRANSIENT, "\x1b" * limits.MAX_MESSAGE_BYTES)
+
+
+def failed(count, id_bytes):
+    return Roster().changed(
+        [
+            Machine(
+                str(n).ljust(limits.MAX_NAME_BYTES, "n"),
+                Phase.FAILED,
+                since=0,
+                recorded_at=0,
+                provider_id=str(n).ljust(id_bytes, "i") if id_bytes else "",
+                error=FAULT,
+            )
+            for n in range(count)
+        ]
+    )
+
+
+@pytest.mark.parametrize("id_bytes", [limits.MAX_PROVIDER_ID_BYTES, 0], ids=["listed", "pending"])
+def test_the_fullest_pool_of_failed_machines_with_the_longest_ids_fits(id_bytes):
+    reply = Offer(Pool(NAME, machines=failed(limits.MAX_RECORDS, id_bytes)), SPEC).nodes_reply
+    assert len(pb.NodeGroupNodesResponse.FromString(reply).instances) == limits.MAX_RECORDS
+    assert len(reply) < FOUR_MIB
+
+
+def test_a_damaged_pool_fits_however_long_its_ids_were_made():
+    damage = Damage("edited", Seal(0, "", "", ""))
+    pool = Pool(NAME, machines=failed(limits.MAX_RECORDS, 1_000), damage=damage)
+    assert len(Offer(pool, SPEC).nodes_reply) < FOUR_MIB
+
+
+def test_the_most_pools_with_the_longest_conditions_fit():
+    pool = Pool(NAME, machines=failed(3, 0), facts=Facts(listed=True, list_error=FAULT))
+    groups = [Offer(pool, SPEC).group] * limits.MAX_POOLS
+    assert groups[0].debug.endswith("...")
+    assert pb.NodeGroupsResponse(nodeGroups=groups).ByteSize() < FOUR_MIB
