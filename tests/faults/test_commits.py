@@ -61,11 +61,11 @@ def test_a_write_whose_commit_fails_counts_once(make_adapter, mongo, tmp_path, f
         assert_unbroken(adapter.db, pool)
 
 
-def test_a_write_that_can_never_commit_is_unavailable_and_changes_nothing(adapter, mongo):
+def test_a_write_that_can_never_commit_is_unavailable_before_the_deadline(adapter, mongo):
     with failing_commits(mongo, "transient", times=10**6):
         assert begin_increase(adapter, "general", 2).code() is grpc.StatusCode.UNAVAILABLE
     adapter.increase("general", 1)
-    assert increases(adapter.db, "general") in ([1], [1, 2])
+    assert increases(adapter.db, "general") in ([1], [1, 2])  # an attempt may have been under way
     assert_unbroken(adapter.db, "general")
 
 

@@ -38,7 +38,7 @@ def test_without_mongodb_reads_answer_and_writes_are_unavailable_until_it_is_bac
 ):
     [mongod] = own_mongo.members
     backend = ScriptedBackend(tmp_path / "backend", ["old"])
-    # More pools than the driver has threads, so that calls queue for one.
+    # More pools than Motor has threads, so that calls queue for one.
     others = [f"pool-{n}" for n in range(6)]
     pools = {"general": {"driver": backend.driver}} | {name: {} for name in others}
     settings = {

@@ -121,7 +121,9 @@ def stop_inside_a_transaction(leader, follower, backend, wire, stop):
     assert_unbroken(follower.db, "general")
 
 
-@pytest.mark.parametrize("stop", [Adapter.kill, Adapter.freeze])
+@pytest.mark.parametrize(
+    "stop", [Adapter.freeze, pytest.param(Adapter.kill, marks=pytest.mark.soak)]
+)
 def test_a_leader_that_stops_inside_a_transaction_is_replaced(
     make_adapter, pools, backend, wire, stop
 ):

@@ -65,6 +65,7 @@ FACTS = Facts(
         spares=1,
         pending=GroupWrite(T + 11, 4, 3, ("full",), tried_at=T + 12, accepted=True),
         drifted_from=5,
+        shed=2,
         problem="suspended",
     ),
 )

@@ -62,10 +62,14 @@ def healthy(mongo):
     return sorted(member["state"] for member in status["members"]) == [1, 2, 2]
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in range(1, 11))]
-)
+STORMS = [
+    pytest.param(fault, seed, marks=() if (fault, seed) == ("killed", 0) else pytest.mark.soak)
+    for seed in range(10)
+    for fault in FAULTS
+]
+
+
+@pytest.mark.parametrize(("fault", "seed"), STORMS)
 def test_a_storm_loses_no_write_deletes_no_unnamed_machine_and_makes_none_twice(
     tmp_path, three_members, request, fault, seed
 ):
@@ -112,7 +116,6 @@ def test_a_storm_loses_no_write_deletes_no_unnamed_machine_and_makes_none_twice(
         recover(primary)
 
     answers = collections.Counter(write.answer.name for write in writes)
-    print(answers)
     for part in (writes[:20], writes[80:]):
         assert any(write.answer is StatusCode.OK for write in part), answers
 

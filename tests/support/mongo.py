@@ -34,6 +34,9 @@ class Member(Process):
             "--setParameter=enableTestCommands=1",
             "--setParameter=diagnosticDataCollectionEnabled=false",
             "--setParameter=shutdownTimeoutMillisForSignaledShutdown=0",
+            # Or a secondary goes on waiting for a frozen primary, long after the election.
+            "--setParameter=oplogNetworkTimeoutBufferSeconds=1",
+            "--setParameter=oplogFetcherSteadyStateMaxFetcherRestarts=0",
             *arguments,
         ]
         super().__init__(command, folder / f"{name}.log")
