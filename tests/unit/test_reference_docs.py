@@ -62,3 +62,10 @@ def test_every_flag_is_documented():
     flags = {flag for parameter in parameters for flag in parameter.opts if flag.startswith("-")}
     assert {"--repair", "--version"} <= flags
     assert [flag for flag in flags if not re.search(f"`{flag}[` ]", COMMANDS)] == []
+
+
+def test_every_test_that_the_docs_name_exists():
+    code = "".join(path.read_text() for path in DOCS.with_name("tests").rglob("test_*.py"))
+    named = re.findall(r"`(test_\w+)`", "".join(path.read_text() for path in DOCS.rglob("*.md")))
+    assert len(named) > 8
+    assert [name for name in named if f"def {name}(" not in code] == []
