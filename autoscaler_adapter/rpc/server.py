@@ -21,7 +21,8 @@ from autoscaler_adapter.telemetry import mask
 _SERVICE = pb.DESCRIPTOR.services_by_name["CloudProvider"]
 SERVICE_NAME: str = _SERVICE.full_name
 
-MAX_REQUEST_BYTES = 16 * 2**20
+# Enough to name every machine of a full pool. Parsed, a request can take forty times its size.
+MAX_REQUEST_BYTES = 8 * 2**20
 _GRACE = 5.0  # longer than any call waits
 
 log = structlog.get_logger()

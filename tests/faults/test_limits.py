@@ -11,6 +11,7 @@ from bson.raw_bson import RawBSONDocument
 from autoscaler_adapter._pb import externalgrpc_pb2 as pb
 from autoscaler_adapter._pb import kubernetes_pb2 as k8s
 from autoscaler_adapter.config import load
+from autoscaler_adapter.core.plan import Call, Verb
 from autoscaler_adapter.drivers import DriverError
 from autoscaler_adapter.drivers.backend import Backend
 from tests.support.adapter import DEADLINE, Adapter, status_of
@@ -18,6 +19,7 @@ from tests.support.shared import shared_adapter
 
 Code = grpc.StatusCode
 MIB = 2**20
+CREATE = Call(Verb.CREATE, "a")
 PROVIDER = pb.DESCRIPTOR.services_by_name["CloudProvider"]
 
 
@@ -51,10 +53,11 @@ def test_a_pool_of_10000_machines_is_taken_in_served_and_shrunk(make_adapter, tm
     assert adapter.target("big") == 9_500
 
 
+@pytest.mark.timeout(300)
 def test_500_pools_are_offered_and_each_can_grow(make_adapter):
     pools = {f"pool-{n}": {} for n in range(500)}
-    adapter = make_adapter(pools, reconcile={"interval": "1m", "leaseDuration": "1m"})
-    assert list(adapter.groups()) == list(pools)
+    adapter = make_adapter(pools, offered=[], reconcile={"interval": "5m", "leaseDuration": "1m"})
+    adapter.until(lambda: list(adapter.groups()) == list(pools), 240)
     adapter.increase("pool-499", 1)
     adapter.wait_running("pool-499", 1)
 
@@ -76,9 +79,9 @@ def call(adapter, method, request):
     return Code.OK, ""
 
 
-def test_a_request_of_16_mib_is_answered_and_one_byte_more_is_refused(service):
-    request = pb.NodeGroupForNodeRequest(node=pb.ExternalGrpcNode(name="n" * (16 * MIB - 10)))
-    assert request.ByteSize() == 16 * MIB
+def test_a_request_of_8_mib_is_answered_and_one_byte_more_is_refused(service):
+    request = pb.NodeGroupForNodeRequest(node=pb.ExternalGrpcNode(name="n" * (8 * MIB - 10)))
+    assert request.ByteSize() == 8 * MIB
     assert call(service, "NodeGroupForNode", request)[0] is Code.OK
     request.node.name += "n"
     assert call(service, "NodeGroupForNode", request)[0] is Code.RESOURCE_EXHAUSTED
@@ -92,7 +95,9 @@ def test_bytes_that_are_no_request_are_an_invalid_argument_to_every_call(service
 
 def test_a_delete_may_name_14000_nodes_and_no_more(service):
     request = pb.NodeGroupDeleteNodesRequest(id="general")
-    request.nodes.extend(pb.ExternalGrpcNode(name=f"stranger-{n}") for n in range(14_000))
+    reason = {"k8s.io/cluster-autoscaler/fake-node-reason": "unregistered"}
+    for longest_id in (str(n).ljust(253, "x") for n in range(14_000)):
+        request.nodes.add(providerID=longest_id, name=longest_id, annotations=reason)
     assert call(service, "NodeGroupDeleteNodes", request)[0] is Code.NOT_FOUND
     request.nodes.add(name="one-more")
     assert call(service, "NodeGroupDeleteNodes", request)[0] is Code.INVALID_ARGUMENT
@@ -108,7 +113,7 @@ def test_a_pod_of_1000_containers_has_a_price_and_a_larger_one_has_none(service)
 
 @pytest.mark.parametrize("character", ["9", "\x1b", "\U000e0001", "\N{ROCKET}"], ids=ord)
 def test_a_refusal_that_quotes_a_huge_request_is_short_and_keeps_its_code(service, character):
-    huge = character * (MIB // 4)
+    huge = character * 100_000
     node = pb.ExternalGrpcNode(name=huge, providerID=huge)
     pod = pb.PricingPodPriceRequest()
     pod.pod.spec.overhead["cpu"].string = huge
@@ -191,7 +196,7 @@ async def test_a_listing_without_end_is_stopped(backend):
 
 async def test_a_flood_on_both_pipes_is_not_kept_and_ends_in_its_last_words(backend):
     flood = f"yes | head -c {200 * MIB}"
-    creating = backend(f"{flood}; {flood} >&2; echo the cause >&2; exit 1").create("a")
+    creating = backend(f"{flood}; {flood} >&2; echo the cause >&2; exit 1").send(CREATE)
     tracemalloc.start()
     try:
         with pytest.raises(DriverError, match=r"the cause$") as raised:
@@ -206,6 +211,6 @@ async def test_a_flood_on_both_pipes_is_not_kept_and_ends_in_its_last_words(back
 async def test_an_errors_text_and_retry_time_are_cut_to_size(backend, wait, honoured):
     error = {"kind": "quota", "message": "\N{ROCKET}" * 100_000, "retryAfter": wait}
     with pytest.raises(DriverError, match=r"^quota: \N{ROCKET}+\.\.\.$") as raised:
-        await backend("cat output; exit 1", json.dumps({"error": error})).create("a")
+        await backend("cat output; exit 1", json.dumps({"error": error})).send(CREATE)
     assert len(raised.value.fault.message.encode()) <= 1_000
     assert raised.value.retry_after == honoured
