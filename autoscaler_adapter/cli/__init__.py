@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from autoscaler_adapter.cli import check, history, init, serve, status, verify
+from autoscaler_adapter.cli import check, history, init, serve, status, try_driver, verify
 from autoscaler_adapter.cli.options import BAD_USAGE, FAILED, PROGRAM, UsageError
 from autoscaler_adapter.core.faults import AdapterError
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 for command in (init.init, check.check, serve.serve, status.status, history.history, verify.verify):
     app.command()(command)
+app.command("test-driver")(try_driver.try_driver)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,5 +1,7 @@
 """The arguments and exit statuses that commands share."""
 
+from collections.abc import Sequence
+from difflib import get_close_matches
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +9,7 @@ from typing import Annotated
 import typer
 
 from autoscaler_adapter.core.faults import AdapterError
+from autoscaler_adapter.core.text import some
 
 PROGRAM = "autoscaler-adapter"
 DEFAULT_CONFIG = Path("adapter.yaml")
@@ -22,6 +25,13 @@ class UsageError(AdapterError):
 class Format(StrEnum):
     TEXT = "text"
     JSON = "json"
+
+
+def require_known(pool: str, known: Sequence[str], where: str) -> None:
+    if pool not in known:
+        nearest = get_close_matches(pool, known, n=1)
+        cure = f"did you mean {nearest[0]}?" if nearest else f"it has {some(known, 10) or 'none'}"
+        raise UsageError(f"{where} has no pool {pool!r}; {cure}")
 
 
 def _pool_names(context: typer.Context, incomplete: str) -> list[str]:
@@ -45,6 +55,7 @@ ConfigFile = Annotated[
     ),
 ]
 Output = Annotated[Format, typer.Option("--output", "-o", help="Text for people, or JSON.")]
+Pool = Annotated[str, typer.Argument(metavar="POOL", autocompletion=_pool_names)]
 OnlyPool = Annotated[
     str | None,
     typer.Argument(metavar="POOL", help="Show this pool alone.", autocompletion=_pool_names),

@@ -5,15 +5,13 @@ import logging
 import os
 import socket
 from collections.abc import Awaitable, Callable
-from difflib import get_close_matches
 from pathlib import Path
 from typing import TypeVar
 
 import uvloop
 
-from autoscaler_adapter.cli.options import UsageError
+from autoscaler_adapter.cli.options import require_known
 from autoscaler_adapter.config import Config, load
-from autoscaler_adapter.core.text import some
 from autoscaler_adapter.store import Store
 from autoscaler_adapter.store.opening import open_store
 from autoscaler_adapter.telemetry import configure_logging
@@ -47,8 +45,4 @@ def pool_names(config: Config, store: Store) -> list[str]:
 
 
 def require_pool(config: Config, store: Store, name: str) -> None:
-    known = pool_names(config, store)
-    if name not in known:
-        nearest = get_close_matches(name, known, n=1)
-        cure = f"did you mean {nearest[0]}?" if nearest else f"it has {some(known, 10) or 'none'}"
-        raise UsageError(f"the cluster {config.cluster} has no pool {name!r}; {cure}")
+    require_known(name, pool_names(config, store), f"the cluster {config.cluster}")

@@ -13,7 +13,7 @@ from autoscaler_adapter.core.pool import Change, Pool
 from autoscaler_adapter.core.spec import PoolSpec
 
 # The autoscaler gives up after 15 minutes, and from 1.35 backs off only if we failed it first.
-_APPEARS_WITHIN = 14 * 60.0
+APPEARS_WITHIN = 14 * 60.0
 _CONFLICTS_SHOWN = 3
 
 _NEVER_APPEARED = Fault(ErrorKind.TRANSIENT, "the backend has not listed it after 14 minutes")
@@ -272,7 +272,7 @@ class _Observation:
                 self.draft.drop(machine, Reason.LOST)
             elif machine.missing_since is None:
                 self.draft.put(replace(machine, missing_since=begun_at), "missing")
-        elif machine.created_at is not None and begun_at - machine.created_at >= _APPEARS_WITHIN:
+        elif machine.created_at is not None and begun_at - machine.created_at >= APPEARS_WITHIN:
             self.draft.put(machine.failed(_NEVER_APPEARED, self.now), "never appeared")
             self.draft.back_off(self.spec)
 

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from pkgutil import iter_modules
 from typing import get_args
 
 import pytest
@@ -10,11 +11,18 @@ import typer
 from autoscaler_adapter.cli import app
 from autoscaler_adapter.config import Settings, load
 from autoscaler_adapter.config.sections import PoolSection, Sections
+from autoscaler_adapter.drivers import backends
 from autoscaler_adapter.drivers.registry import settings_model
 
 DOCS = Path(__file__).parents[2] / "docs"
 CONFIG = (DOCS / "config.md").read_text()
 COMMANDS = (DOCS / "commands.md").read_text()
+SAMPLES = [
+    pytest.param(sample, id=page.name)
+    for page in sorted([*DOCS.rglob("*.md"), DOCS.with_name("README.md")])
+    for sample in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)
+    if re.search("^cluster:", sample, re.MULTILINE)
+]
 PROGRAM = typer.main.get_command(app)
 
 
@@ -39,17 +47,22 @@ def test_every_config_key_is_documented():
     assert [key for key in keys if f"`{key}`" not in CONFIG] == []
 
 
-@pytest.mark.parametrize("kind", ["exec", "simulated"])
-def test_every_key_of_a_driver_is_documented(kind):
-    documented = re.findall(rf"^\| `{kind}` \| `(\S+)`", CONFIG, re.MULTILINE)
-    assert sorted(documented) == sorted(keys_of(settings_model(kind)))
+@pytest.mark.parametrize("kind", [module.name for module in iter_modules(backends.__path__)])
+def test_every_driver_has_a_page_with_its_keys_and_a_config(kind):
+    page = (DOCS / "drivers" / f"{kind}.md").read_text()
+    rows = "".join(re.findall(r"^\| `[^|]+", page, re.MULTILINE))
+    assert [key for key in keys_of(settings_model(kind)) if f"`{key}`" not in rows] == []
+    assert f"type: {kind}" in page
+    assert f"({kind}.md)" in (DOCS / "drivers" / "README.md").read_text()
 
 
-@pytest.mark.parametrize("number", range(CONFIG.count("```yaml")))
-def test_each_example_config_is_valid(number, tmp_path, monkeypatch):
-    monkeypatch.setenv("MONGO_URI", "mongodb://db.example/")
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_each_example_config_is_valid(sample, tmp_path, monkeypatch):
+    for name in re.findall(r"\$\{(\w+)\}", sample):
+        monkeypatch.setenv(name, "mongodb://db.example/" if "MONGO" in name else "dummy-value")
+    (tmp_path / "referenced").write_text("dummy-value")
     path = tmp_path / "adapter.yaml"
-    path.write_text(re.findall(r"```yaml\n(.*?)```", CONFIG, re.DOTALL)[number])
+    path.write_text(re.sub(r"\$\{file:[^}]+", "${file:referenced", sample))
     assert load(path, driver_model=settings_model).specs
 
 
