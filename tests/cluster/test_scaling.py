@@ -1,5 +1,5 @@
 from tests.cluster.kubelets import POOL_LABEL
-from tests.support.folder_backend import FolderBackend
+from tests.support.scripted import ScriptedBackend
 
 WHOLE_NODE = {"cpu": "1500m"}  # no two fit on a node of 2 CPUs
 
@@ -44,9 +44,11 @@ def test_pods_go_to_a_second_pool_when_the_first_has_no_capacity(kube, make_adap
 def test_a_seventh_machine_that_never_comes_stalls_nothing(kube, make_adapter, autoscale, tmp_path):
     # The autoscaler may give up on the seventh of `free`, but `min` holds that of `held` for ever.
     backends = {
-        pool: FolderBackend(tmp_path / pool, [f"{pool}-{n}" for n in range(6)], room=6)
+        pool: ScriptedBackend(tmp_path / pool, [f"{pool}-{n}" for n in range(6)])
         for pool in ("free", "held")
     }
+    for backend in backends.values():
+        backend.script("create", act=False)
     adapter = make_adapter(
         {
             "free": {"driver": backends["free"].driver},

@@ -13,8 +13,8 @@ import pytest
 import yaml
 
 from tests.support.adapter import COMMAND
-from tests.support.folder_backend import FolderBackend
 from tests.support.process import Process
+from tests.support.scripted import ScriptedBackend
 
 
 @pytest.fixture
@@ -218,7 +218,7 @@ def test_history_tells_who_changed_what_and_follows_one_machine(make_adapter):
 
 def test_verify_catches_hand_edits_and_repair_mends_them_losing_no_machine(make_adapter, tmp_path):
     backends = {
-        name: FolderBackend(tmp_path / name, [f"{name}-a", f"{name}-b"])
+        name: ScriptedBackend(tmp_path / name, [f"{name}-a", f"{name}-b"])
         for name in ("count", "phase", "record", "intact")
     }
     adapter = make_adapter(

@@ -3,16 +3,19 @@ import os
 import signal
 import stat
 import sys
+from contextlib import suppress
 
 import psutil
 import pymongo
 import pytest
+from pymongo.errors import ConnectionFailure, OperationFailure
 
 from autoscaler_adapter.core.faults import AdapterError
 from autoscaler_adapter.store import conda, local
 from autoscaler_adapter.store.local import attach_uri, private_mongod
 from tests.support.process import Process
 from tests.support.tools import tool
+from tests.support.waiting import until
 
 OWNER = """
 import asyncio, pathlib, sys
@@ -35,6 +38,12 @@ def _installed():
 def write(uri, value):
     with pymongo.MongoClient(uri, w="majority") as client, client.start_session() as session:
         session.with_transaction(lambda s: client.db.rows.insert_one({"_id": value}, session=s))
+
+
+def is_primary(uri):
+    with pymongo.MongoClient(uri) as client, suppress(ConnectionFailure, OperationFailure):
+        return client.admin.command("hello")["isWritablePrimary"]
+    return False
 
 
 def read(uri):
@@ -68,8 +77,10 @@ async def test_it_is_private_has_one_owner_and_ends_with_it(tmp_path):
 async def test_data_survives_a_crash_and_a_move_to_a_deep_and_oddly_named_folder(tmp_path):
     async with private_mongod(tmp_path / "first") as uri:
         write(uri, "before")
-        mongod_of(uri).kill()
-        await asyncio.to_thread(write, uri, "restarted")
+        crashed = mongod_of(uri)
+        crashed.kill()
+        await asyncio.to_thread(until, lambda: not crashed.is_running() and is_primary(uri), 60)
+        write(uri, "restarted")
 
     deep = tmp_path / ("Deep, 100% @ü " * 12)
     (tmp_path / "first").rename(deep)

@@ -76,7 +76,7 @@ def check_pools(client):
     assert client.send("NodeGroupForNode idle-1")[1].text(1) == "idle"
     assert not any(group.text(1) for group in client.send("NodeGroupForNode control-plane").each(1))
     assert client.send("NodeGroupTargetSize idle").integer(1) == 1
-    assert client.instances("idle") == [("folder:///idle-1", RUNNING)]
+    assert client.instances("idle") == [("scripted://idle-1", RUNNING)]
 
 
 def check_template(client):

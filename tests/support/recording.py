@@ -3,21 +3,23 @@
 Its machines exist beforehand, so their names are the same in every run.
 """
 
-from tests.support.folder_backend import FolderBackend
+from tests.support.scripted import ScriptedBackend
 
 SERVICE = "/clusterautoscaler.cloudprovider.v1.externalgrpc.CloudProvider/"
 TAINT = {"key": "dedicated", "value": "batch", "effect": "NoSchedule"}
 
 
 def pools(folder):
+    stuck = ScriptedBackend(folder / "stuck")
+    stuck.script("create", act=False)
     return {
         "idle": {
-            "driver": FolderBackend(folder / "idle", ["idle-1"]).driver,
+            "driver": ScriptedBackend(folder / "idle", ["idle-1"]).driver,
             "node": {"gpu": {"count": 1, "type": "nvidia-l4"}},
             "options": {"scaleDownUnneededTime": "2s"},
         },
         "stuck": {
-            "driver": FolderBackend(folder / "stuck", room=0).driver,
+            "driver": stuck.driver,
             "max": 5,
             "node": {"labels": {"team": "batch"}, "taints": [TAINT]},
             "pricePerHour": 0.25,
