@@ -11,6 +11,7 @@ PACKAGES = {
     "mongod": ("mongodb", MONGODB_VERSION),
     "grpcurl": ("grpcurl", "1.9"),
     "etcd": ("etcd", "3.4"),
+    "tofu": ("opentofu", "1.11"),
     "kube-apiserver": ("kubernetes-server", "1.34"),
     "kube-scheduler": ("kubernetes-server", "1.34"),
 }

@@ -1,0 +1,79 @@
+"""One batch of changes at a time; those that arrive meanwhile make up the next."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from autoscaler_adapter.drivers import DriverError, ErrorKind, Fault
+from autoscaler_adapter.drivers.backends.opentofu.documents import Changes
+
+Report = Callable[[str, Fault | None], None]
+
+# The calls of one pass of the reconciler begin a few turns of the event loop apart.
+_GATHER_FOR = 0.05
+
+
+@dataclass(slots=True)
+class _Batch:
+    changes: dict[str, bool] = field(default_factory=dict)
+    callers: dict[str, asyncio.Future[Fault | None]] = field(default_factory=dict)
+    task: asyncio.Task[None] = field(init=False)
+
+    def report(self, name: str, fault: Fault | None) -> None:
+        if (caller := self.callers.get(name)) and not caller.done():
+            caller.set_result(fault)
+
+
+class Batches:
+    def __init__(self, carry_out: Callable[[Changes, Report], Awaitable[None]]) -> None:
+        self._carry_out = carry_out
+        self._turn = asyncio.Lock()
+        self._next: _Batch | None = None
+        self._unfinished: set[asyncio.Task[None]] = set()
+
+    async def submit(self, name: str, *, wanted: bool) -> None:
+        """A cancelled caller stops its batch only if no other caller waits for it."""
+        if (batch := self._next) is None:
+            batch = self._next = _Batch()
+            batch.task = asyncio.create_task(self._run(batch))
+            self._unfinished.add(batch.task)
+            batch.task.add_done_callback(self._unfinished.discard)
+        if name in batch.changes:
+            raise DriverError(ErrorKind.BUSY, f"another change to {name} is waiting")
+        batch.changes[name] = wanted
+        outcome = batch.callers[name] = asyncio.get_running_loop().create_future()
+        try:
+            fault = await outcome
+        except asyncio.CancelledError:
+            del batch.callers[name], batch.changes[name]
+            if all(caller.done() for caller in batch.callers.values()):
+                await self._stop(batch)
+            raise
+        if fault:
+            raise DriverError(fault.kind, fault.message)
+
+    async def drain(self) -> None:
+        if self._unfinished:
+            await asyncio.wait(self._unfinished)
+
+    async def _stop(self, batch: _Batch) -> None:
+        if self._next is batch:
+            self._next = None
+        if not batch.task.cancelling():  # a second one would cut the grace period short
+            batch.task.cancel()
+        await asyncio.wait([batch.task])
+
+    async def _run(self, batch: _Batch) -> None:
+        fault = Fault(ErrorKind.TRANSIENT, "the apply was interrupted")
+        try:
+            async with self._turn:
+                await asyncio.sleep(_GATHER_FOR)
+                self._next = None
+                await self._carry_out(dict(batch.changes), batch.report)
+        except DriverError as error:
+            fault = error.fault
+        except Exception as error:
+            fault = Fault(ErrorKind.TRANSIENT, f"{type(error).__name__}: {error}")
+        finally:
+            for name in batch.callers:
+                batch.report(name, fault)

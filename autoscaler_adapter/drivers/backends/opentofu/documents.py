@@ -1,0 +1,132 @@
+"""What a state, a plan and a log mean. All may hold secrets, so only addresses are quoted."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from autoscaler_adapter.drivers import DriverError, ErrorKind, Fault, Listed, State
+
+Changes = Mapping[str, bool]
+"""Whether each named machine is wanted."""
+Faults = dict[str | None, Fault]
+"""By machine; `None` is the module as a whole."""
+
+_STATE_VERSION = 4
+_MARKER = "terraform_data.provider_id"
+_NODE = re.compile(r'module\.node\[("(?:[^"\\]|\\.)*")\](?:\.|$)')
+# Providers have no error codes in common, so their words must do. The first match counts.
+_KINDS = {
+    ErrorKind.BUSY: r"acquiring the state lock|saved plan is stale|rate.?limit|throttl"
+    r"|too many requests|RequestLimitExceeded",
+    ErrorKind.QUOTA: r"quota|limit.?exceeded",
+    ErrorKind.CAPACITY: r"insufficient\w*.?capacity|(no|out of) (capacity|stock)"
+    r"|resource_unavailable|resource_pool_exhausted|AllocationFailed|SkuNotAvailable",
+    ErrorKind.AUTH: r"unauthori[sz]ed|forbidden|access.?denied|AuthFailure|ExpiredToken"
+    r"|(invalid|no valid) credential|authentication failed",
+    ErrorKind.TRANSIENT: r"timeout|timed out|connection re(set|fused)|no such host|bad gateway"
+    r"|service unavailable|plugin did not respond",
+}
+
+
+@dataclass(slots=True)
+class Node:
+    """What the state holds of one machine. No output is read: a failed apply leaves them stale."""
+
+    provider_id: str = ""
+    tainted: bool = False
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.provider_id) and not self.tainted
+
+    def listed(self, name: str) -> Listed:
+        # Never FAILED: its create knows why it failed, and says so.
+        unready = State.UNKNOWN if self.provider_id else State.CREATING
+        return Listed(name, State.RUNNING if self.ready else unready, self.provider_id)
+
+
+def address(name: str) -> str:
+    return f"module.node[{json.dumps(name, ensure_ascii=False)}]"
+
+
+def _owner(resource: str) -> str | None:
+    found = _NODE.match(resource)
+    return json.loads(found[1]) if found else None
+
+
+def parse_state(output: bytes) -> dict[str, Node]:
+    if not output.strip():
+        return {}
+    nodes: dict[str, Node] = {}
+    state = json.loads(output)
+    if state["version"] != _STATE_VERSION:
+        raise DriverError(ErrorKind.INVALID, "the state has an unknown format; upgrade the adapter")
+    for resource in state["resources"]:
+        name = _owner(module := resource.get("module", ""))
+        if name is None or resource["mode"] != "managed":
+            continue
+        marks = module == address(name) and f"{resource['type']}.{resource['name']}" == _MARKER
+        for instance in resource["instances"]:
+            node = nodes.setdefault(name, Node())
+            node.tainted |= instance.get("status") == "tainted"
+            if marks and not instance.get("deposed"):
+                value = (instance["attributes"].get("input") or {}).get("value")
+                node.provider_id = value if isinstance(value, str) else ""
+    return nodes
+
+
+def refusals(plan: Mapping[str, Any], changes: Changes) -> Faults:
+    """Why a plan must not be applied. Whatever is not allowed here is refused."""
+    faults: Faults = {}
+    addresses = set()
+    for entry in plan.get("resource_changes", ()):
+        if entry["mode"] != "managed":
+            continue
+        addresses.add(at := entry["address"])
+        name, actions = _owner(at), entry["change"]["actions"]
+        if _owner(entry.get("previous_address", at)) != name:
+            name, actions = None, ["move"]
+        if name is None:
+            allowed, why = ["create"], "which is shared; apply that change yourself"
+        elif name not in changes:
+            name, allowed, why = None, [], "which was not named; keep the nodes independent"
+        elif changes[name]:
+            allowed, why = ["create", "update"], "and a create destroys nothing; remove the machine"
+        else:
+            allowed, why = ["delete"], "which was to be destroyed; correct the module"
+        if not set(actions) <= {"no-op", *allowed}:
+            message = f"refused a plan that would {' and '.join(actions)} {at}, {why}"
+            faults.setdefault(name, Fault(ErrorKind.INVALID, message))
+    for name, wanted in changes.items():
+        if wanted and (marker := f"{address(name)}.{_MARKER}") not in addresses:
+            cure = f'the module needs `module "node"` with for_each = var.nodes, holding {_MARKER}'
+            faults.setdefault(name, Fault(ErrorKind.INVALID, f"the plan lacks {marker}; {cure}"))
+    return faults
+
+
+def logged_faults(log: bytes) -> Faults:
+    """The first error of each machine in the output of `plan -json` or `apply -json`."""
+    faults: Faults = {}
+    for error in _errors(log):
+        at = error.get("address", "")
+        text = ": ".join(filter(None, (error.get("summary"), error.get("detail"))))
+        fault = classify(text)
+        faults.setdefault(_owner(at), Fault(fault.kind, f"{at}: {fault.message}") if at else fault)
+    return faults
+
+
+def _errors(log: bytes) -> Iterator[dict[str, str]]:
+    for line in log.splitlines():
+        with suppress(ValueError, KeyError, TypeError):
+            if (diagnostic := json.loads(line)["diagnostic"])["severity"] == "error":
+                yield diagnostic
+
+
+def classify(text: str) -> Fault:
+    # Lines are joined for matching only: a secret that is respelt could not be masked.
+    words = " ".join(text.split())
+    kinds = (kind for kind, pattern in _KINDS.items() if re.search(pattern, words, re.IGNORECASE))
+    return Fault(next(kinds, ErrorKind.INVALID), text.strip())

@@ -1,0 +1,196 @@
+"""Running `tofu` or `terraform` on one workspace of a module."""
+
+import asyncio
+import fcntl
+import itertools
+import json
+import os
+import re
+import shutil
+import signal
+import tempfile
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from autoscaler_adapter.drivers import DriverError, ErrorKind, Fault, blocking, process
+from autoscaler_adapter.drivers.backends.opentofu import documents
+from autoscaler_adapter.drivers.backends.opentofu.documents import Faults, Node
+
+# Killed outright, the program loses what it has made from the state, and leaves the state locked.
+_GRACE = 120.0
+_MAX_OUTPUT = 256 * 2**20
+_ASKS_FOR_INIT = re.compile(r"(tofu|terraform)\s+init")
+
+
+class Program:
+    def __init__(
+        self, binary: str, module: Path, workspace: str, env: Mapping[str, str], home: Path
+    ) -> None:
+        self._binary, self._module, self._workspace = binary, module, workspace
+        self._env, self._home = env, home
+        self._folder, self._claim = home, -1
+        self._initialized = False
+        self._initializing = asyncio.Lock()
+
+    async def nodes(self) -> dict[str, Node]:
+        """It takes no lock, so it answers during an apply."""
+        pull = ("state", "pull", "-no-color")
+        # A local state is rewritten in place, and for that moment reads as empty or broken.
+        with suppress(DriverError):
+            if (output := await self._output(*pull)).strip():
+                return await blocking(documents.parse_state, output)
+        return await blocking(documents.parse_state, await self._output(*pull))
+
+    @asynccontextmanager
+    async def plan_file(self) -> AsyncIterator[Path]:
+        """A private place for a plan, which holds every secret in clear."""
+        await self._initialize()
+        with tempfile.TemporaryDirectory(prefix="plan-", dir=self._folder) as folder:
+            yield Path(folder, "plan")
+
+    async def plan(self, out: Path, variables: Mapping[str, Any], names: Iterable[str]) -> Faults:
+        values = out.with_name("values.tfvars.json")
+        values.write_text(json.dumps(variables))
+        targets = (f"-target={documents.address(name)}" for name in names)
+        ended = await self._run("plan", "-json", f"-var-file={values}", f"-out={out}", *targets)
+        return self._faults("plan", ended.status, ended.stdout)
+
+    async def show(self, plan: Path) -> dict[str, Any]:
+        output = await self._output("show", "-json", "-no-color", str(plan))
+        return dict(await blocking(json.loads, output))
+
+    async def apply(self, plan: Path) -> Faults:
+        # Not through `process.run`. Its TERM goes to the whole group, and would end the providers
+        # before they tell what they have made; and if we die, its pipes would end the apply.
+        with tempfile.TemporaryFile(dir=plan.parent) as log:
+            child = await asyncio.create_subprocess_exec(
+                *(self._binary, "apply", "-json", str(plan)),
+                cwd=self._module,
+                env=self._environment(),
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+            try:
+                status = await child.wait()
+            except asyncio.CancelledError:
+                await _interrupt(child)
+                raise
+            log.seek(0)
+            return await blocking(self._faults, "apply", status, await blocking(log.read))
+
+    def close(self) -> None:
+        if self._claim >= 0:
+            os.close(self._claim)
+        self._claim, self._initialized = -1, False
+
+    def _faults(self, verb: str, status: int, log: bytes) -> Faults:
+        if status == 0:
+            return {}
+        silent = Fault(ErrorKind.TRANSIENT, f"{verb} ended with status {status}, and gave no cause")
+        return documents.logged_faults(log) or {None: silent}
+
+    async def _initialize(self) -> None:
+        async with self._initializing:
+            if self._initialized:
+                return
+            if not self._module.is_dir() or not any(
+                next(self._module.glob(files), None) for files in ("*.tf", "*.tofu", "*.t*.json")
+            ):
+                cure = "set module to the folder of a root module"
+                raise DriverError(ErrorKind.INVALID, f"{self._module} has no .tf file; {cure}")
+            if self._claim < 0:
+                self._folder, self._claim = _claim_folder(self._home)
+            # `init` refuses a workspace that does not exist yet; the other commands make it.
+            _check("init", await self._run("init", "-no-color", workspace="default"))
+            self._initialized = True
+
+    async def _output(self, *arguments: str) -> bytes:
+        await self._initialize()
+        ended = await self._run(*arguments)
+        _check(arguments[0], ended)
+        return ended.stdout
+
+    async def _run(self, *arguments: str, workspace: str = "") -> process.Exit:
+        ended = await process.run(
+            [self._binary, *arguments],
+            cwd=self._module,
+            env=self._environment(workspace),
+            grace=_GRACE,
+            max_output=_MAX_OUTPUT,
+        )
+        if ended.status and _ASKS_FOR_INIT.search(
+            ended.stderr + ended.stdout.decode(errors="replace")
+        ):
+            self._initialized = False
+            raise DriverError(ErrorKind.BUSY, _needs_init(ended))
+        return ended
+
+    def _environment(self, workspace: str = "") -> dict[str, str]:
+        return {
+            **{name: os.environ[name] for name in ("PATH", "HOME", "LANG") if name in os.environ},
+            "CHECKPOINT_DISABLE": "1",
+            "TF_IN_AUTOMATION": "1",
+            **self._env,
+            "TF_INPUT": "0",
+            "TF_DATA_DIR": str(self._folder / "data"),
+            "TF_WORKSPACE": workspace or self._workspace,
+        }
+
+
+def _needs_init(ended: process.Exit) -> str:
+    logged = documents.logged_faults(ended.stdout).get(None)
+    return f"init will be run again: {logged.message if logged else ended.stderr}"
+
+
+def _check(verb: str, ended: process.Exit) -> None:
+    if ended.overflowed:
+        raise DriverError(ErrorKind.INVALID, f"{verb} printed too much; split the pool")
+    if ended.status:
+        kind = documents.classify(ended.stderr).kind if ended.status > 0 else ErrorKind.TRANSIENT
+        raise DriverError(kind, f"{verb} failed: {ended.stderr or f'status {ended.status}'}")
+
+
+async def _interrupt(child: asyncio.subprocess.Process) -> None:
+    try:
+        with suppress(TimeoutError, ProcessLookupError):
+            child.send_signal(signal.SIGINT)
+            await asyncio.wait_for(child.wait(), _GRACE)
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, signal.SIGKILL)
+    await child.wait()
+
+
+def _claim_folder(home: Path) -> tuple[Path, int]:
+    """A working folder that no other driver uses, and the descriptor that keeps it so.
+
+    Folders are reused for the providers in them. Plans that a crash left in them are removed.
+    """
+    claims: list[tuple[Path, int]] = []
+    try:
+        for folder in (home / str(number) for number in itertools.count()):
+            if claims and not folder.exists():
+                break
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(descriptor)
+                continue
+            claims.append((folder, descriptor))
+            for plan in folder.glob("plan-*"):
+                shutil.rmtree(plan)
+            # Despite its name, this is no state: it holds the backend's settings of the last run.
+            (folder / "data" / "terraform.tfstate").unlink(missing_ok=True)
+        return claims.pop(0)
+    except OSError as error:
+        message = f"cannot work in {home} ({error.strerror}); set dataDir to a writable folder"
+        raise DriverError(ErrorKind.INVALID, message) from None
+    finally:
+        for _, descriptor in claims:
+            os.close(descriptor)

@@ -1,0 +1,16 @@
+# Everything that belongs to one machine.
+
+variable "name" { type = string }
+variable "image" { type = string }
+variable "labels" { type = map(string) }
+
+# This stands for a server. Put your provider's resource in its place.
+resource "terraform_data" "server" {
+  input            = { hostname = var.name, labels = var.labels }
+  triggers_replace = var.image
+}
+
+# The driver reads the Node's providerID here, and then takes the machine to be up.
+resource "terraform_data" "provider_id" {
+  input = "example://${terraform_data.server.id}"
+}
