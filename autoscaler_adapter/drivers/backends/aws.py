@@ -1,0 +1,327 @@
+"""An EC2 Auto Scaling group.
+
+AWS leaves instances in standby out of the desired capacity. They still exist, so here they are part
+of the size: otherwise each would look like drift, and putting it back would launch another.
+"""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+from pydantic import Field, field_validator
+
+from autoscaler_adapter.drivers import (
+    DriverError,
+    ErrorKind,
+    Fault,
+    GroupDriver,
+    GroupListing,
+    Listed,
+    PoolContext,
+    Settings,
+    State,
+    blocking,
+)
+
+if TYPE_CHECKING:
+    from types_boto3_autoscaling import AutoScalingClient
+    from types_boto3_autoscaling.type_defs import AutoScalingGroupTypeDef as Group
+    from types_boto3_autoscaling.type_defs import InstanceTypeDef as Instance
+
+_T = TypeVar("_T")
+
+# The SDK must not resend: a second terminate could lower the size again.
+_CLIENT = Config(connect_timeout=5, read_timeout=20, retries={"total_max_attempts": 1})
+
+_STANDBY = ("EnteringStandby", "Standby")
+_STATES = {  # by the part before any colon
+    "Pending": State.CREATING,
+    "InService": State.RUNNING,
+    **dict.fromkeys(_STANDBY, State.STOPPED),
+    **dict.fromkeys(("Terminating", "Terminated", "Detaching", "Detached"), State.DELETING),
+}
+
+_BUSY = re.compile(r"Throttl|RequestLimitExceeded|ScalingActivityInProgress|ResourceContention")
+_AUTH = re.compile(r"AccessDenied|Unauthorized|Token|Signature|AuthFailure")
+_NO_CREDENTIALS = (
+    exceptions.NoCredentialsError,
+    exceptions.PartialCredentialsError,
+    exceptions.CredentialRetrievalError,
+    exceptions.ProfileNotFound,
+    exceptions.SSOError,
+    exceptions.TokenRetrievalError,
+)
+
+# A failed launch has prose, and only sometimes a code in it. Quota prose speaks of capacity too.
+_QUOTA = re.compile(r"quota|(vcpu|instance|volume) ?limit|spot ?instance ?count", re.IGNORECASE)
+_CAPACITY = re.compile(
+    r"sufficient.*capacity|unfulfillable|no spot capacity|capacity-not-available"
+    r"|SpotMaxPriceTooLow|spot request price|free ?addresses",
+    re.IGNORECASE,
+)
+
+
+class AwsSettings(Settings):
+    group: str = Field(min_length=1, max_length=255)
+    region: str | None = None
+    endpoint: str | None = None
+
+    @field_validator("region")
+    @classmethod
+    def _is_a_region(cls, region: str | None) -> str | None:
+        if region is not None and not re.fullmatch(r"[a-z]+(-[a-z]+)+-\d+", region):
+            raise ValueError(f"{region!r} is not a region; write one like eu-west-1")
+        return region
+
+    @field_validator("endpoint")
+    @classmethod
+    def _is_a_url(cls, endpoint: str | None) -> str | None:
+        if endpoint is not None and not re.fullmatch(r"https?://\S+", endpoint):
+            raise ValueError(f"{endpoint!r} is not a URL; start it with https://")
+        return endpoint
+
+
+class AwsDriver(GroupDriver[AwsSettings]):
+    settings_model = AwsSettings
+
+    def __init__(self, settings: AwsSettings, context: PoolContext) -> None:
+        super().__init__(settings, context)
+        self._client: AutoScalingClient | None = None
+        self._connecting = threading.Lock()
+
+    async def list_group(self) -> GroupListing:
+        group = await self._describe()
+        listing = _listing(group)
+        if listing.launch_failure or len(_present(group)) >= listing.size:
+            return listing
+        try:
+            return await self._with_launch_failure(listing)
+        except DriverError as error:  # the members are known all the same
+            if error.fault.kind.passes:
+                return listing
+            return replace(listing, problem=f"failed launches cannot be seen: {error}")
+
+    async def remove(self, members: Sequence[Listed]) -> None:
+        # Terminating goes by instance id alone, whichever group the instance is in by now.
+        named = {member.name for member in members}
+        doomed = [i for i in _present(await self._describe()) if i["InstanceId"] in named]
+        for done, instance in enumerate(doomed):
+            try:
+                await self._terminate(instance)
+            except DriverError as error:
+                if done and error.fault.kind is ErrorKind.BUSY:  # which would say nothing was done
+                    raise DriverError(ErrorKind.TRANSIENT, error.fault.message) from None
+                if "Instance Id not found" not in error.fault.message:
+                    raise
+
+    async def resize(self, size: int) -> None:
+        group = await self._describe()
+        capacity = size - _in_standby(group)
+        safe = _can_lower(group) and size >= len(_present(group))
+        if capacity < group["DesiredCapacity"] and not safe:
+            message = f"the group has changed, and a size of {size} could now end an instance"
+            raise DriverError(ErrorKind.BUSY, message)
+        await self._call(
+            lambda client: client.set_desired_capacity(
+                AutoScalingGroupName=self.settings.group,
+                DesiredCapacity=capacity,
+                HonorCooldown=False,
+            )
+        )
+
+    async def close(self) -> None:
+        if self._client:
+            self._client.close()
+
+    async def _describe(self) -> Group:
+        name = self.settings.group
+
+        def describe(client: AutoScalingClient) -> Group:
+            paginator = client.get_paginator("describe_auto_scaling_groups")
+            for page in paginator.paginate(AutoScalingGroupNames=[name]):
+                for group in page["AutoScalingGroups"]:
+                    return group
+            raise DriverError(
+                ErrorKind.INVALID,
+                f"there is no Auto Scaling group {name!r} in {client.meta.region_name}; "
+                "check `group`, `region` and the account of the credentials",
+            )
+
+        group = await self._call(describe)
+        if _weighted(group):
+            raise DriverError(
+                ErrorKind.INVALID,
+                f"the capacity of the group {name!r} is not a number of instances; "
+                "remove its instance weights, and set its desired capacity type to units",
+            )
+        return group
+
+    async def _with_launch_failure(self, listing: GroupListing) -> GroupListing:
+        """Only the latest launch counts: after a failure in one zone, AWS tries the next."""
+        reply = await self._call(
+            lambda client: client.describe_scaling_activities(
+                AutoScalingGroupName=self.settings.group
+            )
+        )
+        launches = (
+            activity
+            for activity in reply["Activities"]
+            if re.match(r"Launching (?!.*into warm pool)", activity.get("Description", ""))
+        )
+        latest = max(launches, key=lambda activity: activity["StartTime"], default=None)
+        if latest is None or latest["StatusCode"] != "Failed":
+            return listing
+        return replace(
+            listing,
+            launch_failure=_launch_fault(latest.get("StatusMessage") or latest["Description"]),
+            launch_failed_at=latest["StartTime"].timestamp(),
+        )
+
+    async def _terminate(self, instance: Instance) -> None:
+        await self._call(
+            lambda client: client.terminate_instance_in_auto_scaling_group(
+                InstanceId=instance["InstanceId"],
+                ShouldDecrementDesiredCapacity=instance["LifecycleState"] not in _STANDBY,
+            )
+        )
+
+    async def _call(self, request: Callable[[AutoScalingClient], _T]) -> _T:
+        try:
+            # In two steps, so that a call cancelled while it looks for credentials sends nothing.
+            return await blocking(request, self._client or await blocking(self._connect))
+        except (exceptions.ClientError, exceptions.BotoCoreError) as error:
+            typed = _typed(error)
+            if typed.fault.kind is ErrorKind.AUTH:
+                self._client = None  # a client never looks for other credentials
+            raise typed from None
+
+    def _connect(self) -> AutoScalingClient:
+        with self._connecting:
+            self._client = client = self._client or boto3.Session().client(
+                "autoscaling",
+                region_name=self.settings.region,
+                endpoint_url=self.settings.endpoint,
+                config=_CLIENT,
+            )
+            return client
+
+
+def _listing(group: Group) -> GroupListing:
+    standby = _in_standby(group)
+    suspended = Fault(ErrorKind.INVALID, "the group's Launch process is suspended; resume it")
+    return GroupListing(
+        members=[
+            Listed(i["InstanceId"], _state(i), f"aws:///{i['AvailabilityZone']}/{i['InstanceId']}")
+            for i in _members(group)
+        ],
+        size=group["DesiredCapacity"] + standby,
+        min_size=group["MinSize"] + standby,
+        max_size=group["MaxSize"] + standby,
+        launch_failure=suspended if _suspended(group, "Launch") else None,
+        can_lower=_can_lower(group),
+        problem=_problem(group),
+        warnings=list(_warnings(group)),
+    )
+
+
+def _members(group: Group) -> list[Instance]:
+    return [i for i in group.get("Instances", ()) if not i["LifecycleState"].startswith("Warmed:")]
+
+
+def _present(group: Group) -> list[Instance]:
+    return [instance for instance in _members(group) if _state(instance) is not State.DELETING]
+
+
+def _state(instance: Instance) -> State:
+    return _STATES.get(instance["LifecycleState"].partition(":")[0], State.UNKNOWN)
+
+
+def _in_standby(group: Group) -> int:
+    return sum(instance["LifecycleState"] in _STANDBY for instance in _members(group))
+
+
+def _suspended(group: Group, process: str) -> bool:
+    return any(p.get("ProcessName") == process for p in group.get("SuspendedProcesses", ()))
+
+
+def _can_lower(group: Group) -> bool:
+    """A launch may land just before the write, and AWS then ends any unprotected instance."""
+    return _suspended(group, "Launch") or all(
+        i["ProtectedFromScaleIn"] and _state(i) is not State.CREATING for i in _present(group)
+    )
+
+
+def _weighted(group: Group) -> bool:
+    overrides = group.get("MixedInstancesPolicy", {}).get("LaunchTemplate", {}).get("Overrides", [])
+    weights = [o.get("WeightedCapacity", "1") for o in overrides]
+    weights += [i.get("WeightedCapacity", "1") for i in _present(group)]
+    return group.get("DesiredCapacityType", "units") != "units" or any(w != "1" for w in weights)
+
+
+def _problem(group: Group) -> str:
+    if status := group.get("Status"):
+        return f"the group is being deleted ({status})"
+    if operator := group.get("Operator"):
+        return f"only {operator.get('Principal')} may change the group; use a group of your own"
+    return ""
+
+
+def _warnings(group: Group) -> Iterator[str]:
+    lowered = "a lowered desired capacity, as from a Terraform apply, ends nodes undrained"
+    if not group.get("NewInstancesProtectedFromScaleIn"):
+        yield (
+            f"scale-in protection is off, so {lowered}; turn it on for the group "
+            "(protect_from_scale_in) and for its present instances"
+        )
+    elif any(_state(i) is State.RUNNING and not i["ProtectedFromScaleIn"] for i in _members(group)):
+        yield (
+            f"some instances have no scale-in protection, so {lowered}; "
+            "run `aws autoscaling set-instance-protection` for them"
+        )
+    if len(group["AvailabilityZones"]) > 1 and not _suspended(group, "AZRebalance"):
+        yield "AZRebalance ends nodes undrained to even out the zones; suspend that process"
+    if group.get("CapacityRebalance"):
+        yield "Capacity Rebalancing ends Spot nodes undrained; run a termination handler"
+    if group.get("MaxInstanceLifetime"):
+        yield "the maximum instance lifetime ends nodes undrained; run a termination handler"
+    if group.get("WarmPoolConfiguration"):
+        yield (
+            "instances in the warm pool are in no node pool; keep them from joining the cluster "
+            "until they are in service, and turn reuse on scale-in off"
+        )
+    if _suspended(group, "Launch"):
+        yield "the Launch process is suspended, so the group cannot grow; resume it"
+
+
+def _launch_fault(message: str) -> Fault:
+    if _QUOTA.search(message):
+        return Fault(ErrorKind.QUOTA, message)
+    return Fault(ErrorKind.CAPACITY if _CAPACITY.search(message) else ErrorKind.INVALID, message)
+
+
+def _typed(error: exceptions.ClientError | exceptions.BotoCoreError) -> DriverError:
+    if isinstance(error, _NO_CREDENTIALS):
+        return DriverError(ErrorKind.AUTH, f"{error}; give the adapter an IAM role or access keys")
+    if isinstance(error, exceptions.NoRegionError):
+        return DriverError(ErrorKind.INVALID, "no AWS region is set; add `region` to the driver")
+    if not isinstance(error, exceptions.ClientError):
+        return DriverError(ErrorKind.TRANSIENT, str(error))
+    detail = error.response.get("Error", {})
+    code, status = detail.get("Code", ""), error.response["ResponseMetadata"]["HTTPStatusCode"]
+    message = f"{error.operation_name}: {code}: {detail.get('Message', '').rstrip('.')}"
+    if _BUSY.search(code) or status == 429:
+        return DriverError(ErrorKind.BUSY, message)
+    if _AUTH.search(code) or status in (401, 403):
+        return DriverError(ErrorKind.AUTH, f"{message}; check the credentials and their IAM policy")
+    unknown = status >= 500 or status == 408 or code.startswith("RequestTimeout")
+    return DriverError(ErrorKind.TRANSIENT if unknown else ErrorKind.INVALID, message)
+
+
+DRIVER = AwsDriver

@@ -1,0 +1,314 @@
+import contextlib
+import time
+
+import pytest
+from pydantic import ValidationError
+
+from autoscaler_adapter.conformance import Conformance
+from autoscaler_adapter.drivers import DriverError, ErrorKind, Listed, PoolContext, State
+from autoscaler_adapter.drivers.backends.aws import AwsDriver, AwsSettings
+from tests.drivers.standins.aws import NO_CAPACITY, SET, TERMINATE, auto_scaling_group
+
+LAUNCH = "Launching a new EC2 instance"
+UNPROTECTED = {"NewInstancesProtectedFromScaleIn": False}
+
+
+@pytest.fixture
+def make_group():
+    with contextlib.ExitStack() as stack:
+        yield lambda size=0, **options: stack.enter_context(
+            auto_scaling_group(DesiredCapacity=size, **options)
+        )
+
+
+def driver_for(group, /, **overrides):
+    keys = {key: value for key, value in (group.driver | overrides).items() if key != "type"}
+    context = PoolContext(cluster="test", pool="pool", node={}, config_dir=None, data_dir=None)
+    return AwsDriver(AwsSettings(**keys), context)
+
+
+async def fault_of(call):
+    with pytest.raises(DriverError) as raised:
+        await call
+    return raised.value.fault
+
+
+class TestAws(Conformance):
+    @pytest.fixture
+    def rig(self, make_group):
+        return make_group(slow=True)
+
+
+# Listing
+
+
+async def test_members_are_named_by_instance_id_and_the_bounds_are_the_groups(make_group):
+    group = make_group(1, MinSize=1, MaxSize=4)
+    (instance,) = group.instances()
+    listing = await driver_for(group).list_group()
+    assert listing.members == [Listed(instance, State.RUNNING, f"aws:///eu-west-1a/{instance}")]
+    assert (listing.size, listing.min_size, listing.max_size) == (1, 1, 4)
+    assert (listing.warnings, listing.problem) == ([], "")
+
+
+async def test_lifecycle_states_are_sorted_and_a_new_one_still_exists(make_group):
+    group = make_group(1)
+    driver = driver_for(group)
+    for lifecycle, states in {
+        "Pending:Wait": [State.CREATING],
+        "Terminating:Retained": [State.DELETING],
+        "Detaching": [State.DELETING],
+        "EnteringStandby": [State.STOPPED],
+        "Levitating": [State.UNKNOWN],
+        "Warmed:Running": [],
+    }.items():
+        group.states = dict.fromkeys(group.instances(), lifecycle)
+        assert [m.state for m in (await driver.list_group()).members] == states, lifecycle
+
+
+async def test_a_missing_group_is_an_error_and_not_an_empty_one(make_group):
+    fault = await fault_of(driver_for(make_group(), group="typo").list_group())
+    assert fault.kind is ErrorKind.INVALID
+    assert "no Auto Scaling group 'typo' in eu-west-1" in fault.message
+
+
+async def test_a_group_that_does_not_count_instances_is_refused(make_group):
+    group = make_group()
+    driver = driver_for(group)
+    weights = {"LaunchTemplate": {"Overrides": [{"WeightedCapacity": 2}]}}
+    for group.extras in ({"DesiredCapacityType": "vcpu"}, {"MixedInstancesPolicy": weights}):
+        assert "not a number of instances" in (await fault_of(driver.list_group())).message
+
+
+async def test_each_trap_has_a_warning_or_a_condition(make_group):
+    group = make_group(1)
+    driver = driver_for(group)
+    zones = {"AvailabilityZones": ["eu-west-1a", "eu-west-1b"]}
+    for words, group.extras in {
+        "scale-in protection is off": {"NewInstancesProtectedFromScaleIn": "false"},
+        "AZRebalance": zones,
+        "Capacity Rebalancing": {"CapacityRebalance": "true"},
+        "maximum instance lifetime": {"MaxInstanceLifetime": 86400},
+        "warm pool": {"WarmPoolConfiguration": {"MinSize": 1}},
+        "Launch process": {"SuspendedProcesses": [{"ProcessName": "Launch"}]},
+        "being deleted": {"Status": "Delete in progress"},
+        "only eks.amazonaws.com may": {"Operator": {"Principal": "eks.amazonaws.com"}},
+    }.items():
+        listing = await driver.list_group()
+        (said,) = filter(None, [*listing.warnings, listing.problem])
+        assert words in said
+
+    group.extras = zones | {"SuspendedProcesses": [{"ProcessName": "AZRebalance"}]}
+    assert (await driver.list_group()).warnings == []
+    group.moto.set_instance_protection(
+        AutoScalingGroupName=group.name, InstanceIds=group.instances(), ProtectedFromScaleIn=False
+    )
+    (warning,) = (await driver.list_group()).warnings
+    assert "set-instance-protection" in warning
+
+
+# Failed launches
+
+
+async def test_a_failed_launch_is_reported_with_its_class_and_time(make_group):
+    group = make_group()
+    driver = driver_for(group)
+    for group.launch_error, kind in {
+        NO_CAPACITY: ErrorKind.CAPACITY,
+        "Could not launch Spot Instances. UnfulfillableCapacity - Unable to": ErrorKind.CAPACITY,
+        "Your Spot request price of 0.001 is lower than the minimum": ErrorKind.CAPACITY,
+        "You have requested more vCPU capacity than your current vCPU limit": ErrorKind.QUOTA,
+        "Could not launch Spot Instances. MaxSpotInstanceCountExceeded": ErrorKind.QUOTA,
+        "The image id 'ami-0' does not exist.": ErrorKind.INVALID,
+    }.items():
+        before = time.time()
+        await driver.resize(1)
+        listing = await driver.list_group()
+        failure = listing.launch_failure
+        assert (failure.kind, failure.message) == (kind, group.launch_error)
+        assert before <= listing.launch_failed_at <= time.time()
+
+
+async def test_only_the_latest_launch_into_the_group_counts(make_group):
+    group = make_group()
+    driver = driver_for(group)
+    group.launch_error = NO_CAPACITY
+    await driver.resize(2)
+    group.record("Successful", "Terminating EC2 instance: i-1")
+    assert (await driver.list_group()).launch_failure
+    group.record("PreInService", f"{LAUNCH}: i-2")
+    group.record("Failed", f"{LAUNCH} into warm pool.", NO_CAPACITY)
+    assert (await driver.list_group()).launch_failure is None
+
+
+async def test_unreadable_activities_are_a_condition_and_the_members_are_still_listed(make_group):
+    group = make_group(1)
+    group.launch_error = NO_CAPACITY
+    group.set_desired(2)
+    group.refusals["DescribeScalingActivities"] = (403, "AccessDenied", "Not allowed.")
+    listing = await driver_for(group).list_group()
+    assert len(listing.members) == 1
+    assert "DescribeScalingActivities: AccessDenied" in listing.problem
+
+
+# Writes
+
+
+async def test_an_instance_of_another_group_is_not_terminated(make_group):
+    ours, theirs = make_group(1), make_group(1)
+    await driver_for(ours).remove((await driver_for(theirs).list_group()).members)
+    assert ours.writes == []
+
+
+async def test_a_terminate_whose_reply_is_lost_is_sent_once(make_group):
+    group = make_group(3, slow=True)
+    driver = driver_for(group)
+    named = (await driver.list_group()).members[:1]
+    group.lose_next_reply()
+    assert (await fault_of(driver.remove(named))).kind is ErrorKind.TRANSIENT
+    await driver.remove(named)
+    assert (group.writes, group.desired()) == ([(TERMINATE, named[0].name)], 2)
+
+
+async def test_an_instance_that_vanishes_before_its_terminate_is_done(make_group):
+    group = make_group(2)
+    driver = driver_for(group)
+    group.refusals[TERMINATE] = (400, "ValidationError", "Instance Id not found - No managed")
+    await driver.remove((await driver.list_group()).members)
+    assert len(group.writes) == 2
+
+
+async def test_a_removal_that_is_throttled_halfway_does_not_claim_to_have_done_nothing(make_group):
+    group = make_group(2)
+    driver = driver_for(group)
+    throttled = {TERMINATE: (400, "Throttling", "Rate exceeded")}
+    group.before[TERMINATE] = lambda: group.writes and group.refusals.update(throttled)
+    members = (await driver.list_group()).members
+    assert (await fault_of(driver.remove(members))).kind is ErrorKind.TRANSIENT
+    assert (await fault_of(driver.remove(members))).kind is ErrorKind.BUSY
+
+
+async def test_writes_past_the_groups_bounds_are_invalid(make_group):
+    group = make_group(1, MinSize=1, MaxSize=2)
+    driver = driver_for(group)
+    assert (await fault_of(driver.resize(3))).kind is ErrorKind.INVALID
+    fault = await fault_of(driver.remove((await driver.list_group()).members))
+    assert (fault.kind, "min size" in fault.message) == (ErrorKind.INVALID, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [(UNPROTECTED, 2), ({"slow": True}, 2), ({}, 1)],
+    ids=["unprotected", "pending", "below the members"],
+)
+async def test_the_size_is_not_lowered_where_aws_could_pick_a_member(make_group, options, size):
+    group = make_group(2, **options)
+    group.launch_error = NO_CAPACITY
+    group.set_desired(3)
+    driver = driver_for(group)
+    assert (await driver.list_group()).can_lower == (not options)
+    assert (await fault_of(driver.resize(size))).kind is ErrorKind.BUSY
+    assert group.writes == []
+
+
+async def test_an_instance_in_standby_stays_part_of_the_size(make_group):
+    group = make_group(2)
+    driver = driver_for(group)
+    resting = group.instances()[:1]
+    group.moto.enter_standby(
+        AutoScalingGroupName=group.name, InstanceIds=resting, ShouldDecrementDesiredCapacity=True
+    )
+    assert ((await driver.list_group()).size, group.desired()) == (2, 1)
+    await driver.resize(3)
+    listing = await driver.list_group()
+    assert (listing.size, len(listing.members), group.desired()) == (3, 3, 2)
+    await driver.remove([member for member in listing.members if member.name in resting])
+    assert ((await driver.list_group()).size, group.desired()) == (2, 2)
+
+
+# Errors and settings
+
+
+async def test_refusals_are_sorted_by_code(make_group):
+    group = make_group()
+    driver = driver_for(group)
+    for (status, code), kind in {
+        (400, "ScalingActivityInProgress"): ErrorKind.BUSY,
+        (500, "ResourceContention"): ErrorKind.BUSY,
+        (400, "ExpiredToken"): ErrorKind.AUTH,
+        (403, "AccessDenied"): ErrorKind.AUTH,
+        (400, "ValidationError"): ErrorKind.INVALID,
+        (503, "ServiceUnavailable"): ErrorKind.TRANSIENT,
+    }.items():
+        group.refusals[SET] = (status, code, "No.")
+        fault = await fault_of(driver.resize(1))
+        assert (fault.kind, code in fault.message) == (kind, True)
+
+
+async def test_credentials_that_come_late_are_picked_up(make_group, monkeypatch):
+    driver = driver_for(make_group(1))
+    with monkeypatch.context() as without:
+        without.delenv("AWS_ACCESS_KEY_ID")
+        without.delenv("AWS_SECRET_ACCESS_KEY")
+        assert (await fault_of(driver.list_group())).kind is ErrorKind.AUTH
+    assert (await driver.list_group()).size == 1
+
+
+async def test_a_missing_region_names_the_key(make_group):
+    fault = await fault_of(driver_for(make_group(), region=None).list_group())
+    assert (fault.kind, "add `region`" in fault.message) == (ErrorKind.INVALID, True)
+
+
+@pytest.mark.parametrize("keys", [{"region": "eu-west-1a"}, {"endpoint": "127.0.0.1:1"}])
+def test_a_zone_is_no_region_and_an_address_no_endpoint(keys):
+    with pytest.raises(ValidationError, match="is not a"):
+        AwsSettings(group="nodes", **keys)
+
+
+# With a running service
+
+
+def listings_pass(adapter, group, count=3):
+    seen = []
+    group.before["DescribeAutoScalingGroups"] = lambda: seen.append(None)
+    adapter.until(lambda: len(seen) > 2 * count, what="more listings")  # of two pages each
+
+
+def conditions(adapter):
+    return {c["type"]: c["message"] for c in adapter.status("aws")["conditions"]}
+
+
+@pytest.mark.parametrize("protected", [True, False], ids=["protected", "unprotected"])
+def test_a_group_holds_its_size_through_an_outside_reset(make_group, make_adapter, protected):
+    group = make_group(3, NewInstancesProtectedFromScaleIn=protected)
+    adapter = make_adapter({"aws": {"driver": group.driver}})
+    before = adapter.wait_running("aws", 3)
+
+    with group.throttling():  # which keeps the drift there to be seen
+        group.set_desired(1)
+        drift = adapter.until(lambda: conditions(adapter).get("Drift"))
+        assert "from 3 to 1" in drift
+        assert "ignore_changes" in drift
+        assert adapter.target("aws") == 3
+
+    adapter.until(lambda: adapter.status("aws")["converged"])
+    assert (group.desired(), adapter.target("aws"), set(group.writes)) == (3, 3, {(SET, 3)})
+    assert adapter.ids("aws") == group.provider_ids()
+    assert len(set(before) & set(group.provider_ids())) == (3 if protected else 1)
+    assert adapter.log().count("scale-in protection is off") == (0 if protected else 1)
+
+
+def test_a_group_holds_its_size_through_replaced_instances(make_group, make_adapter):
+    group = make_group(3)
+    adapter = make_adapter({"aws": {"driver": group.driver}})
+    adapter.wait_running("aws", 3)
+
+    for launch_first in (True, False, True):
+        with group.replacing(group.instances()[0], launch_first=launch_first):
+            listings_pass(adapter, group)
+        adapter.until(lambda: adapter.ids("aws") == group.provider_ids())
+        assert adapter.target("aws") == 3
+
+    adapter.until(lambda: adapter.status("aws")["converged"])
+    assert (group.desired(), group.writes) == (3, [])
+    assert adapter.group_for(name=group.instances()[0]) == "aws"
