@@ -1,0 +1,218 @@
+"""An autoscaled node pool of a Claudie cluster, through Claudie's manager."""
+
+import re
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+import grpc
+from pydantic import Field
+
+from autoscaler_adapter._pb import claudie_pb2 as pb
+from autoscaler_adapter._pb.claudie_pb2_grpc import ManagerServiceStub
+from autoscaler_adapter.config.fields import Address
+from autoscaler_adapter.drivers import (
+    DriverError,
+    ErrorKind,
+    Fault,
+    GroupDriver,
+    GroupListing,
+    Listed,
+    Settings,
+    State,
+)
+
+if TYPE_CHECKING:
+    from autoscaler_adapter._pb.claudie_pb2_grpc import ManagerServiceAsyncStub
+
+_T = TypeVar("_T")
+
+_TIMEOUT = 30.0
+_CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", 64 << 20),  # a config comes whole
+    ("grpc.enable_http_proxy", 0),  # replies hold credentials, in plain text
+)
+_STATES = {
+    pb.Node.Preparing: State.CREATING,
+    pb.Node.Joined: State.RUNNING,
+    pb.Node.MarkedForDeletion: State.DELETING,
+}
+_KINDS = {
+    grpc.StatusCode.ABORTED: ErrorKind.BUSY,  # another writer came first
+    grpc.StatusCode.INVALID_ARGUMENT: ErrorKind.INVALID,
+    grpc.StatusCode.NOT_FOUND: ErrorKind.INVALID,
+    grpc.StatusCode.UNIMPLEMENTED: ErrorKind.INVALID,
+    grpc.StatusCode.UNAUTHENTICATED: ErrorKind.AUTH,
+    grpc.StatusCode.PERMISSION_DENIED: ErrorKind.AUTH,
+}
+_CURES = {
+    grpc.StatusCode.NOT_FOUND: "; check driver.config, driver.cluster and driver.nodepool",
+    grpc.StatusCode.UNIMPLEMENTED: "; driver.address must be the manager of Claudie 0.10 or later",
+}
+
+
+class ClaudieSettings(Settings):
+    address: Address = "manager.claudie:50055"
+    config: str = Field(min_length=1)
+    cluster: str = Field(min_length=1)
+    nodepool: str = Field(min_length=1)
+
+
+@dataclass(frozen=True, slots=True)
+class _NodePool:
+    """All that is kept of a reply, the rest of which holds credentials."""
+
+    name: str
+    node_prefix: str
+    listing: GroupListing
+    blocked_by: str
+
+    def require_idle(self) -> None:
+        if self.blocked_by:
+            raise DriverError(ErrorKind.BUSY, f"waiting for Claudie: {self.blocked_by}")
+
+
+class Claudie(GroupDriver[ClaudieSettings]):
+    settings_model = ClaudieSettings
+
+    async def list_group(self) -> GroupListing:
+        async with self._manager() as manager:
+            return (await self._read(manager, unanswered=ErrorKind.TRANSIENT)).listing
+
+    async def remove(self, members: Sequence[Listed]) -> None:
+        async with self._manager() as manager:
+            for member in members:
+                await self._mark(manager, member)
+
+    async def resize(self, size: int) -> None:
+        async with self._manager() as manager:
+            pool = await self._read(manager, unanswered=ErrorKind.BUSY)
+            if size == pool.listing.size:
+                return
+            pool.require_idle()
+            if size < min(pool.listing.size, len(pool.listing.members)):
+                raise DriverError(ErrorKind.BUSY, f"at size {size}, Claudie would pick a node")
+            request = pb.NodePoolUpdateTargetSizeRequest(
+                config=self.settings.config,
+                cluster=self.settings.cluster,
+                nodepool=pool.name,
+                targetSize=size,
+            )
+            reply = await self._ask(manager.NodePoolUpdateTargetSize(request, timeout=_TIMEOUT))
+            if reply.targetSize != size:  # the manager's way to ignore a request
+                raise _not_autoscaled(pool.name)
+
+    async def _mark(self, manager: "ManagerServiceAsyncStub", member: Listed) -> None:
+        """Look first: a second mark lowers the size again, and the name may have changed hands."""
+        pool = await self._read(manager, unanswered=ErrorKind.BUSY)
+        found = next((m for m in pool.listing.members if m.name == member.name), None)
+        if not found or found.state is State.DELETING or found.incarnation != member.incarnation:
+            return
+        pool.require_idle()
+        request = pb.MarkNodeForDeletionRequest(
+            config=self.settings.config,
+            cluster=self.settings.cluster,
+            nodepool=pool.name,
+            node=pool.node_prefix + member.name,
+            # At its own minimum Claudie refuses to go lower, but will replace the node.
+            shouldDecrementDesiredCapacity=pool.listing.size > pool.listing.min_size,
+        )
+        await self._ask(manager.MarkNodeForDeletion(request, timeout=_TIMEOUT))
+
+    @asynccontextmanager
+    async def _manager(self) -> AsyncIterator["ManagerServiceAsyncStub"]:
+        """A channel for each call, since a lasting one would add its own reconnect backoff."""
+        async with grpc.aio.insecure_channel(self.settings.address, _CHANNEL_OPTIONS) as channel:
+            yield ManagerServiceStub(channel)
+
+    async def _read(self, manager: "ManagerServiceAsyncStub", unanswered: ErrorKind) -> _NodePool:
+        request = pb.GetConfigRequest(name=self.settings.config)
+        reply = await self._ask(manager.GetConfig(request, timeout=_TIMEOUT), unanswered)
+        reply.DiscardUnknownFields()
+        clusters = reply.config.clusters
+        if self.settings.cluster not in clusters:
+            raise _missing("cluster", self.settings.cluster, list(clusters))
+        return _node_pool(clusters[self.settings.cluster], self.settings.nodepool)
+
+    async def _ask(self, call: Awaitable[_T], unanswered: ErrorKind = ErrorKind.TRANSIENT) -> _T:
+        manager = f"Claudie's manager at {self.settings.address}"
+        try:
+            reply = await call
+        except grpc.aio.AioRpcError as error:
+            code, details = error.code(), error.details() or ""
+            # A running build is refused as INTERNAL, like a failed write to Claudie's database.
+            kind = ErrorKind.BUSY if "on going changes" in details else _KINDS.get(code, unanswered)
+            message = f"{manager}: {details} ({code.name}){_CURES.get(code, '')}"
+            raise DriverError(kind, message) from None
+        if reply is None:  # what gRPC returns for bytes that do not parse
+            raise DriverError(unanswered, f"{manager} sent a reply that cannot be read")
+        return reply
+
+
+def _node_pool(cluster: pb.ClusterState, name: str) -> _NodePool:
+    info = cluster.current.k8s.clusterInfo
+    pool = _find(info.nodePools, name)
+    if not pool.dynamicNodePool.HasField("autoscalerConfig"):
+        raise _not_autoscaled(pool.name)
+    prefix = f"{info.name}-{info.hash}-"
+    members = [_member(node, prefix) for node in pool.nodes]
+
+    problem = blocked_by = ""
+    if cluster.HasField("inFlight"):
+        blocked_by = cluster.inFlight.description or "a build is running"
+    scale_up_failed = cluster.counters.k8sNodePoolScaleUpFailed.get(pool.name, 0) > 0
+    if scale_up_failed:
+        # Claudie is about to reset the size, which would undo any write.
+        problem = "Claudie could not add the nodes, and is rolling back"
+        blocked_by = "it is rolling back a failed scale-up"
+    if cluster.state.status == pb.Workflow.ERROR:
+        problem = f"Claudie's build failed: {' '.join(cluster.state.description.split())}"
+
+    sizes = pool.dynamicNodePool.autoscalerConfig
+    listing = GroupListing(
+        members=members,
+        size=sizes.targetSize,
+        min_size=sizes.min,
+        max_size=sizes.max,
+        # Claudie gives only text, and capacity is what makes the autoscaler try another pool.
+        launch_failure=Fault(ErrorKind.CAPACITY, problem) if scale_up_failed else None,
+        can_lower=not blocked_by and all(m.state is not State.DELETING for m in members),
+        gives_up=True,
+        reuses_ids=True,
+        problem=problem,
+    )
+    return _NodePool(pool.name, prefix, listing, blocked_by)
+
+
+def _find(pools: Sequence[pb.NodePool], name: str) -> pb.NodePool:
+    """Claudie adds a hash to the manifest's name, and a new one when it replaces the pool."""
+    hashed = re.compile(re.escape(name) + r"-[a-z0-9]{7}")
+    found = [p for p in pools if hashed.fullmatch(p.name) and p.HasField("dynamicNodePool")]
+    found = found or [pool for pool in pools if pool.name == name]
+    if not found:
+        raise _missing("nodepool", name, [pool.name for pool in pools])
+    if len(found) > 1:
+        names = " and ".join(pool.name for pool in found)
+        cure = "wait for its rolling update, or give control and compute pools different names"
+        raise DriverError(ErrorKind.BUSY, f"Claudie has both {names}; {cure}")
+    return found[0]
+
+
+def _member(node: pb.Node, prefix: str) -> Listed:
+    name = node.name.removeprefix(prefix)
+    state = _STATES.get(node.status, State.UNKNOWN)
+    return Listed(name, state, f"claudie://{name}", incarnation=node.public)
+
+
+def _missing(key: str, name: str, known: Sequence[str]) -> DriverError:
+    cure = f"set driver.{key} to one of {', '.join(sorted(known))}" if known else "let it build one"
+    return DriverError(ErrorKind.INVALID, f"Claudie has no {key} {name!r}; {cure}")
+
+
+def _not_autoscaled(name: str) -> DriverError:
+    cure = "give it `autoscaler: {min, max}` in place of `count` in the InputManifest"
+    return DriverError(ErrorKind.INVALID, f"Claudie's nodepool {name} is not autoscaled; {cure}")
+
+
+DRIVER = Claudie

@@ -1,0 +1,232 @@
+from contextlib import closing, contextmanager
+
+import bson
+import pytest
+from grpc import StatusCode
+
+from autoscaler_adapter._pb import claudie_pb2 as pb
+from autoscaler_adapter.conformance import Conformance, Rig
+from autoscaler_adapter.conformance.trial import Trial
+from autoscaler_adapter.core.machine import Phase
+from autoscaler_adapter.drivers import DriverError, ErrorKind, PoolContext
+from autoscaler_adapter.drivers.backends.claudie import Claudie, ClaudieSettings
+from tests.drivers.standins import claudie
+from tests.drivers.standins.claudie import BUILD_ERROR, CREDENTIAL
+
+
+@pytest.fixture
+def manager():
+    manager = claudie.Manager()
+    with claudie.serve(manager) as address:
+        manager.settings = {
+            "address": address,
+            "config": claudie.CONFIG,
+            "cluster": claudie.CLUSTER,
+            "nodepool": claudie.NODEPOOL,
+        }
+        yield manager
+
+
+@pytest.fixture
+def make_driver(manager, tmp_path):
+    """The pool starts with three nodes."""
+    manager.sizes.targetSize = 3
+    manager.add_nodes(3)
+    context = PoolContext(cluster="test", pool="p", node={}, config_dir=tmp_path, data_dir=tmp_path)
+    return lambda **settings: Claudie(ClaudieSettings(**manager.settings | settings), context)
+
+
+@pytest.fixture
+def driver(make_driver):
+    return make_driver()
+
+
+async def failure(call):
+    with pytest.raises(DriverError) as caught:
+        await call
+    return caught.value.fault
+
+
+async def first_member(driver):
+    return (await driver.list_group()).members[:1]
+
+
+class ClaudieRig(Rig):
+    def __init__(self, manager):
+        self.manager = manager
+        self.driver = {"type": "claudie", **manager.settings}
+
+    def provider_ids(self):
+        return self.manager.provider_ids()
+
+    def advance(self):
+        self.manager.advance()
+
+    @contextmanager
+    def switched(self, switch, value):
+        setattr(self.manager, switch, value)
+        yield
+        setattr(self.manager, switch, None)
+
+    def without_capacity(self):
+        return self.switched("builds_fail", True)
+
+    def throttling(self):
+        return self.switched("refuse_writes", StatusCode.ABORTED)
+
+    def rejecting_credentials(self):
+        """The manager takes none, but a service mesh in front of it may."""
+        return self.switched("refuse_reads", StatusCode.PERMISSION_DENIED)
+
+    def lose_next_reply(self):
+        self.manager.lose_next_reply = True
+
+
+class TestClaudie(Conformance):
+    @pytest.fixture
+    def rig(self, manager):
+        return ClaudieRig(manager)
+
+
+@pytest.fixture
+def trial(manager, tmp_path):
+    with closing(Trial(ClaudieRig(manager), tmp_path)) as trial:
+        trial.settle()
+        yield trial
+
+
+def test_a_failed_build_shows_in_claudies_words_and_is_not_asked_for_again(manager, trial):
+    manager.builds_fail = True
+    trial.increase(2)
+    trial.until(lambda: trial.machines(Phase.FAILED))
+    assert BUILD_ERROR in trial.conditions()["BackendFailing"]
+    trial.until(lambda: manager.sizes.targetSize == 0)
+    assert all(BUILD_ERROR in machine.error.message for machine in trial.machines(Phase.FAILED))
+    assert not {"Drift", "BackendFailing"} & trial.conditions().keys()
+    assert (len(manager.writes), trial.due()) == (1, [])
+
+
+def test_a_build_that_fails_between_two_listings_is_not_drift(manager, trial):
+    manager.builds_fail = True
+    trial.increase(1)
+    trial.until(lambda: manager.writes)
+    while manager.sizes.targetSize:
+        manager.advance()
+    trial.observe()
+    assert (len(trial.machines(Phase.FAILED)), trial.due()) == (1, [])
+
+
+def test_a_node_that_inherits_the_id_of_a_named_one_stays(manager, trial):
+    trial.increase(1)
+    trial.settle()
+    (named,) = trial.machines(Phase.RUNNING)
+    trial.delete(named)
+    del manager.pool.nodes[0]
+    manager.add_nodes(1)
+    trial.settle()
+    (heir,) = trial.machines(Phase.RUNNING)
+    assert heir.provider_id == named.provider_id == "claudie://workers-a1b2c3d-01"
+    assert len(manager.writes) == 1
+
+
+async def test_a_name_that_changed_hands_since_the_listing_is_not_marked(manager, driver):
+    named = await first_member(driver)
+    del manager.pool.nodes[0]
+    manager.add_nodes(1)
+    await driver.remove(named)
+    assert not manager.writes
+
+
+async def test_a_running_build_is_busy_and_no_problem(manager, driver):
+    named = await first_member(driver)
+    manager.begin("Adding a load balancer")
+    for call in (driver.resize(4), driver.remove(named)):
+        assert str(await failure(call)) == "busy: waiting for Claudie: Adding a load balancer"
+    listing = await driver.list_group()
+    assert (listing.problem, listing.launch_failure, listing.can_lower) == ("", None, False)
+    assert not manager.writes
+
+
+async def test_a_build_that_starts_just_before_a_write_is_busy(manager, driver):
+    named = await first_member(driver)
+    manager.after_read = lambda: manager.begin("Adding nodes")
+    assert (await failure(driver.remove(named))).kind is ErrorKind.BUSY
+    assert len(manager.writes) == 1
+
+
+async def test_nothing_is_written_that_claudies_own_reset_would_undo(manager, driver):
+    manager.cluster.counters.k8sNodePoolScaleUpFailed[manager.pool.name] = 1
+    assert (await failure(driver.remove(await first_member(driver)))).kind is ErrorKind.BUSY
+
+
+async def test_a_failed_build_of_another_pool_is_a_problem_but_no_launch_failure(manager, driver):
+    manager.cluster.state.CopyFrom(pb.Workflow(status=pb.Workflow.ERROR, description="\nno DNS\n"))
+    manager.cluster.counters.k8sNodePoolScaleUpFailed["other-a1b2c3d"] = 1
+    listing = await driver.list_group()
+    assert (listing.problem, listing.launch_failure) == ("Claudie's build failed: no DNS", None)
+
+
+@pytest.mark.parametrize(
+    ("switch", "kind"), [("refuse_reads", "busy"), ("refuse_writes", "transient")]
+)
+async def test_a_removal_is_in_doubt_only_once_it_was_sent(manager, driver, switch, kind):
+    named = await first_member(driver)
+    setattr(manager, switch, StatusCode.INTERNAL)
+    assert (await failure(driver.remove(named))).kind == kind
+
+
+async def test_the_size_never_goes_below_the_nodes_that_exist(manager, driver):
+    assert (await failure(driver.resize(2))).kind is ErrorKind.BUSY
+    assert not manager.writes
+
+
+async def test_at_claudies_minimum_a_named_node_is_replaced(manager, driver):
+    manager.sizes.min = 3
+    await driver.remove(await first_member(driver))
+    assert manager.pool.nodes[0].status == pb.Node.MarkedForDeletion
+    assert manager.sizes.targetSize == 3
+
+
+@pytest.mark.parametrize("key", ["config", "cluster", "nodepool"])
+async def test_a_wrong_name_is_an_error_that_names_its_key(make_driver, key):
+    fault = await failure(make_driver(**{key: "work"}).list_group())
+    assert fault.kind is ErrorKind.INVALID
+    assert f"driver.{key}" in fault.message
+
+
+async def test_a_pool_with_a_fixed_count_is_refused(manager, driver):
+    manager.after_read = lambda: manager.pool.dynamicNodePool.ClearField("autoscalerConfig")
+    for call in (driver.resize(4), driver.list_group()):
+        assert "is not autoscaled" in (await failure(call)).message
+
+
+async def test_a_rolling_update_is_waited_out_and_then_followed(manager, driver):
+    manager.info.nodePools.add(name="workers-default")  # static, and named like a hashed one
+    successor = manager.info.nodePools.add(name="workers-z9y8x7w")
+    successor.dynamicNodePool.autoscalerConfig.targetSize = 5
+    assert (await failure(driver.list_group())).kind is ErrorKind.BUSY
+    del manager.info.nodePools[0]
+    assert (await driver.list_group()).size == 5
+
+
+async def test_a_config_over_four_megabytes_is_read(manager, driver):
+    manager.set_kubeconfig("x" * (5 << 20))
+    assert (await driver.list_group()).size == 3
+
+
+def test_no_credential_in_a_reply_is_stored_logged_or_shown(manager, make_adapter, database):
+    assert manager.reply.SerializeToString().count(CREDENTIAL.encode()) == 2
+    adapter = make_adapter({"general": {"driver": {"type": "claudie", **manager.settings}}})
+    adapter.increase("general", 1)
+    adapter.until(lambda: manager.advance() or manager.pool.nodes)
+    adapter.wait_running("general", 1)
+    manager.builds_fail = True
+    adapter.increase("general", 1)
+    adapter.until(lambda: manager.cluster.state.description or manager.advance())
+    adapter.until(lambda: BUILD_ERROR in adapter.groups()["general"].debug)
+
+    documents = (d for name in database.list_collection_names() for d in database[name].find())
+    stored = b"".join(map(bson.encode, documents)).decode(errors="replace")
+    for text in (stored, str(adapter.events()), str(adapter.status()), str(adapter.groups())):
+        assert BUILD_ERROR in text
+        assert CREDENTIAL not in text
