@@ -48,7 +48,7 @@ _KINDS = {
 }
 _CURES = {
     grpc.StatusCode.NOT_FOUND: "; check driver.config, driver.cluster and driver.nodepool",
-    grpc.StatusCode.UNIMPLEMENTED: "; driver.address must be the manager of Claudie 0.10 or later",
+    grpc.StatusCode.UNIMPLEMENTED: "; driver.address must be the manager of Claudie 0.14.1+",
 }
 
 
