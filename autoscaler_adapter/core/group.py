@@ -19,9 +19,12 @@ _GAVE_UP = Fault(ErrorKind.CAPACITY, "the backend could not launch it, and lower
 
 
 def count_spare(draft: Draft, listing: Listing) -> None:
-    """A newcomer beyond an unchanged size replaces a member that the backend has yet to end."""
+    """A newcomer beyond the size that we expect replaces a member that has yet to be ended."""
     known, listed = draft.facts.group, listing.group
-    if known and listed and known.size == listed.size < _present(listed) - known.spares:
+    if known is None or listed is None:
+        return
+    expected = (known.size, known.pending.size) if known.pending else (known.size,)
+    if listed.size in expected and listed.size < _present(listed) - known.spares:
         _update(draft, replace(known, spares=known.spares + 1))
 
 

@@ -151,6 +151,26 @@ def test_a_replacement_never_ratchets_the_size(between):
     assert (story.count, story.converged) == (2, True)
 
 
+def test_a_replacement_that_shows_together_with_our_resize_is_a_spare():
+    story = Story("a", size=1)
+    story.increase(1)
+    assert writes(story) == [2]
+    for members in ("abc", "abc", "bc"):
+        story.after(40).lists(*members, size=2)
+        assert writes(story) == []
+    assert (story.count, story.converged) == (2, True)
+
+
+def test_a_replacement_that_shows_together_with_our_removal_is_a_spare():
+    story = Story("a", "b", size=2)
+    story.delete("id://a")
+    assert writes(story) == [["a"]]
+    for members in ([listed("a", State.DELETING), "b", "c"], "bc", "c"):
+        story.after(40).lists(*members, size=1)
+        assert writes(story) == []
+    assert (story.count, story.converged) == (1, True)
+
+
 def test_a_spare_is_counted_but_left_out_of_the_size():
     story = Story("a", size=1)
     story.lists("a", "b")
