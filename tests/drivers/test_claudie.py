@@ -137,6 +137,13 @@ async def test_a_name_that_changed_hands_since_the_listing_is_not_marked(manager
     assert not manager.writes
 
 
+async def test_a_repeated_removal_lowers_the_size_once(manager, driver):
+    named = await first_member(driver)
+    await driver.remove(named)
+    await driver.remove(named)
+    assert manager.sizes.targetSize == 2
+
+
 async def test_a_running_build_is_busy_and_no_problem(manager, driver):
     named = await first_member(driver)
     manager.begin("Adding a load balancer")
