@@ -42,6 +42,9 @@ class Conformance:
         trial.until(trial.due, calls=False)
         trial.make_calls(times=2)
         assert "DeleteFailing" not in trial.conditions()
+        trial.observe()
+        group = trial.pool.facts.group
+        assert group is None or group.size >= 1, "the size was lowered twice"
         _settles_on(rig, trial, [kept])
 
     def test_a_cancel_takes_no_existing_machine(self, rig: Rig, trial: Trial) -> None:
