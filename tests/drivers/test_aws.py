@@ -281,7 +281,8 @@ def conditions(adapter):
 @pytest.mark.parametrize("protected", [True, False], ids=["protected", "unprotected"])
 def test_a_group_holds_its_size_through_an_outside_reset(make_group, make_adapter, protected):
     group = make_group(3, NewInstancesProtectedFromScaleIn=protected)
-    adapter = make_adapter({"aws": {"driver": group.driver}})
+    # Once the ended members are given up as lost, the condition is the failing write's instead.
+    adapter = make_adapter({"aws": {"driver": group.driver}}, reconcile={"lostAfter": "1h"})
     before = adapter.wait_running("aws", 3)
 
     with group.throttling():  # which keeps the drift there to be seen
