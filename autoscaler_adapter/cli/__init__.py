@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from autoscaler_adapter.cli import check, history, init, serve, status, try_driver, verify
+from autoscaler_adapter.cli import check, history, init, operate, serve, status, try_driver, verify
 from autoscaler_adapter.cli.options import BAD_USAGE, FAILED, PROGRAM, UsageError
 from autoscaler_adapter.core.faults import AdapterError
 
@@ -16,7 +16,19 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (init.init, check.check, serve.serve, status.status, history.history, verify.verify):
+for command in (
+    init.init,
+    check.check,
+    serve.serve,
+    status.status,
+    history.history,
+    verify.verify,
+    operate.scale,
+    operate.remove,
+    operate.pause,
+    operate.resume,
+    operate.forget,
+):
     app.command()(command)
 app.command("test-driver")(try_driver.try_driver)
 

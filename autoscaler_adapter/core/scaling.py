@@ -100,11 +100,15 @@ def cancellable(pool: Pool) -> list[Machine]:
 def require_scalable(pool: Pool, spec: PoolSpec) -> None:
     if not pool.offered:
         raise not_offered(pool.name)
+    require_intact(pool)
+    if pool.paused(spec):
+        raise RefusedError(Code.FAILED_PRECONDITION, f"pool {pool.name} is paused; resume it first")
+
+
+def require_intact(pool: Pool) -> None:
     if pool.damage:
         cure = "`autoscaler-adapter verify` says what to do"
         raise RefusedError(Code.FAILED_PRECONDITION, f"pool {pool.name} is damaged; {cure}")
-    if pool.paused(spec):
-        raise RefusedError(Code.FAILED_PRECONDITION, f"pool {pool.name} is paused; resume it first")
 
 
 def not_offered(pool: str) -> RefusedError:

@@ -35,7 +35,7 @@ async def show_history(
         require_pool(config, store, pool)
 
     if output is Format.JSON:
-        show_json({"entries": [_entry_json(entry) for entry in entries]})
+        show_json({"entries": [entry_json(entry) for entry in entries]})
     elif not entries:
         tell("No history matches.")
     else:
@@ -52,7 +52,7 @@ def totals_json(totals: Totals) -> dict[str, object]:
     }
 
 
-def _entry_json(entry: Entry) -> object:
+def entry_json(entry: Entry) -> object:
     return {
         "at": timestamp(entry.at),
         "pool": entry.pool,

@@ -1,0 +1,63 @@
+"""The commands that change a pool. Each is one decision, sent down the one write path."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, Output, Pool
+from autoscaler_adapter.core import operating
+from autoscaler_adapter.core.pool import Change
+
+
+def scale(
+    pool: Pool,
+    size: Annotated[int, typer.Argument(metavar="N", min=0)],
+    config_file: ConfigFile = DEFAULT_CONFIG,
+    output: Output = Format.TEXT,
+) -> None:
+    """Add machines, or cancel ones that do not exist yet."""
+    _operate(config_file, pool, partial(operating.scale, size=size), output)
+
+
+def remove(
+    pool: Pool,
+    machines: Annotated[list[str], typer.Argument(metavar="MACHINE...", help="Names or ids.")],
+    force: Annotated[bool, typer.Option("--force", help="Also running ones, undrained.")] = False,
+    config_file: ConfigFile = DEFAULT_CONFIG,
+    output: Output = Format.TEXT,
+) -> None:
+    """Name machines for deletion. It does not drain them."""
+    _operate(config_file, pool, partial(operating.remove, names=machines, force=force), output)
+
+
+def pause(
+    pool: Pool, config_file: ConfigFile = DEFAULT_CONFIG, output: Output = Format.TEXT
+) -> None:
+    """Hold a pool at its size, with no write to its backend."""
+    _operate(config_file, pool, partial(operating.set_paused, paused=True), output)
+
+
+def resume(
+    pool: Pool, config_file: ConfigFile = DEFAULT_CONFIG, output: Output = Format.TEXT
+) -> None:
+    """End a pause."""
+    _operate(config_file, pool, partial(operating.set_paused, paused=False), output)
+
+
+def forget(
+    pool: Pool, config_file: ConfigFile = DEFAULT_CONFIG, output: Output = Format.TEXT
+) -> None:
+    """Drop the records of a pool that is out of the config. Its machines stay."""
+    _operate(config_file, pool, operating.forget, output)
+
+
+def _operate(
+    config_file: Path, pool: str, operation: Callable[..., Change | None], output: Format
+) -> None:
+    from autoscaler_adapter.cli.stored import with_store
+    from autoscaler_adapter.cli.views.change import make_change
+
+    with_store(config_file, partial(make_change, name=pool, operation=operation, output=output))

@@ -1,0 +1,49 @@
+"""What an operator can ask for."""
+
+from functools import partial
+
+import pytest
+
+from autoscaler_adapter.core import operating
+from autoscaler_adapter.core.faults import RefusedError
+from autoscaler_adapter.core.machine import Phase
+from tests.support.story import Story
+
+
+def do(story, operation, **arguments):
+    return story.apply(partial(operation, spec=story.spec, **arguments))
+
+
+def test_scale_reaches_the_size_by_adding_and_cancelling():
+    story = Story("a")
+    for size in (5, 2, 2, 1):
+        do(story, operating.scale, size=size)
+        assert (story.count, story.names(Phase.RUNNING)) == (size, ["a"])
+
+
+@pytest.mark.parametrize(("size", "cure"), [(0, "`remove`"), (2, "lower min"), (11, "raise max")])
+def test_scale_refuses_what_it_cannot_reach_exactly(size, cure):
+    story = Story("a", min=3)
+    with pytest.raises(RefusedError, match=cure):
+        do(story, operating.scale, size=size)
+
+
+def test_remove_takes_any_name_needs_force_for_a_running_machine_and_may_go_below_min():
+    story = Story("a", "b", "c", size=3, min=4)
+    pending = story.id_of(story.names(Phase.REQUESTED)[0])
+    do(story, operating.remove, names=[pending], force=False)
+    names = ["a", "id://b", story.machine("c").name, pending]
+    for some_names, force, why in ((names, False, "kubectl drain"), (["a", "x"], True, "'x'")):
+        with pytest.raises(RefusedError, match=why):
+            do(story, operating.remove, names=some_names, force=force)
+    do(story, operating.remove, names=names, force=True)
+    assert story.count == 0
+    story.lists(size=0)
+    assert not do(story, operating.remove, names=names, force=False)
+
+
+def test_resume_cannot_end_a_pause_in_the_config():
+    story = Story()
+    story.configure(paused=True)
+    with pytest.raises(RefusedError, match="paused in the config"):
+        do(story, operating.set_paused, paused=False)
