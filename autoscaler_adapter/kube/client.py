@@ -1,0 +1,93 @@
+"""The connection to the API server, and the wording of its failures."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
+
+import httpx2
+from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
+
+from autoscaler_adapter.config import KubernetesConfig
+from autoscaler_adapter.core.faults import AdapterError
+from autoscaler_adapter.core.text import clip
+from autoscaler_adapter.telemetry import conceal, mask
+
+TIMEOUT = 10.0
+_LONGEST_CAUSE = 400
+
+
+class KubeError(AdapterError):
+    """`status` is the HTTP status, or 0 where the API server gave none."""
+
+    def __init__(self, cause: str, cure: str, status: int = 0) -> None:
+        super().__init__(f"{clip(mask(cause), _LONGEST_CAUSE)}; {cure}")
+        self.status = status
+
+
+class Kube:
+    def __init__(self, client: AsyncClient) -> None:
+        self.client = client
+        self.namespace: str = client.namespace
+        """The adapter's own: that of its pod, or of the kubeconfig's context."""
+        self.http: httpx2.AsyncClient = client._client._client
+        """The same connection, for what lightkube cannot say, such as a delete's precondition."""
+
+    async def aclose(self) -> None:
+        await self.client.close()
+
+
+@asynccontextmanager
+async def connect(config: KubernetesConfig, timeout: float = TIMEOUT) -> AsyncIterator[Kube]:
+    """Read the credentials. Nothing is sent yet; put each request inside `explained`."""
+    async with aclosing(await asyncio.to_thread(_open, config, timeout)) as kube:
+        yield kube
+
+
+@contextmanager
+def explained(doing: str) -> Iterator[None]:
+    """Turn a request's failure into a `KubeError`. `doing` completes "cannot ..."."""
+    try:
+        yield
+    except ApiError as error:
+        raise refusal(doing, error.status.code or 0, error.status.message or "") from None
+    except httpx2.HTTPStatusError as error:
+        response = error.response
+        status = ApiError(request=error.request, response=response).status
+        raise refusal(doing, response.status_code, status.message or "") from None
+    except (httpx2.TimeoutException, TimeoutError):
+        cause = f"cannot {doing}: the API server did not answer in time"
+        raise KubeError(cause, "check its health and the network path to it") from None
+    except ConfigError as error:
+        raise KubeError(f"cannot {doing}: {error}", "mend the credentials") from None
+    except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
+        cause = f"cannot {doing}: {str(error) or type(error).__name__}"
+        cure = "check that the API server is up, and the address and CA that `kubernetes` gives"
+        raise KubeError(cause, cure) from None
+
+
+def refusal(doing: str, status: int, message: str) -> KubeError:
+    cure = {
+        401: "renew the credentials that `kubernetes` gives",
+        403: "grant that to the adapter's account",
+    }.get(status, "see the API server's log")
+    return KubeError(f"cannot {doing}: {message.strip()} (HTTP {status})", cure, status)
+
+
+def _open(config: KubernetesConfig, timeout: float) -> Kube:
+    path = config.kubeconfig
+    try:
+        context = (KubeConfig.from_file(path) if path else KubeConfig.from_service_account()).get()
+        if context is None or context.user is None:
+            raise ConfigError("its current context has no user")
+        for secret in (context.user.token, context.user.password, context.user.client_key_data):
+            conceal(secret or "")
+        limit = httpx2.Timeout(timeout)
+        return Kube(AsyncClient(context, timeout=limit, field_manager="autoscaler-adapter"))
+    except Exception as error:  # lightkube lets through whatever a malformed file sets off
+        # A parser's message may quote the file, and so a token.
+        why = str(error) if isinstance(error, ConfigError | OSError) else "it is malformed"
+        if path:
+            cure = "point kubernetes.kubeconfig at a file that kubectl accepts"
+            raise KubeError(f"cannot use the kubeconfig {path}: {why}", cure) from None
+        cure = "mount its token, or outside a cluster set kubernetes.kubeconfig"
+        raise KubeError(f"cannot use the pod's service account: {why}", cure) from None
