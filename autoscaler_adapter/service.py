@@ -15,6 +15,8 @@ import structlog
 
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.config.live import LiveConfig
+from autoscaler_adapter.http.probes import Probes
+from autoscaler_adapter.http.server import listening
 from autoscaler_adapter.reconcile.leader import Reconciler
 from autoscaler_adapter.reconcile.liveness import Liveness
 from autoscaler_adapter.rpc.access import Access
@@ -49,8 +51,11 @@ async def serve(live: LiveConfig) -> None:
 async def _run(live: LiveConfig) -> None:
     config = live.current
     name = f"{socket.gethostname()}-{os.getpid()}"
-    # Things stop in the reverse order: calls, then backends and the lease, then MongoDB.
+    # Things stop in the reverse order: calls, backends and the lease, MongoDB, probes.
     async with AsyncExitStack() as stack:
+        probes = Probes()
+        routes = {"/healthz": probes.healthz, "/readyz": probes.readyz}
+        http = await stack.enter_async_context(listening(config.http.address, routes))
         store = await stack.enter_async_context(serving_store(config))
         liveness = Liveness(store, name)
         reconciler = Reconciler(config, store, name)
@@ -74,18 +79,23 @@ async def _run(live: LiveConfig) -> None:
         ]
         loops = [await stack.enter_async_context(_running(loop)) for loop in work]
         stack.push_async_callback(server.stop)
+        stack.callback(probes.mark_stopping)
         await server.start()
-        await stack.enter_async_context(_running(_announce(config, store, server, name)))
+        announcing = _announce(config, store, server, probes, replica=name, http=http)
+        await stack.enter_async_context(_running(announcing))
         # None of them returns, so this ends with the first that fails.
         ended, _ = await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
         ended.pop().result()
 
 
-async def _announce(config: Config, store: Store, server: Server, name: str) -> None:
+async def _announce(
+    config: Config, store: Store, server: Server, probes: Probes, **details: str
+) -> None:
     gc.freeze()  # or every full collection would walk all the imported modules, and stall reads
     await store.loaded.wait()
     await server.mark_serving()
-    log.info("serving", address=server.address, cluster=config.cluster, replica=name)
+    probes.mark_serving()
+    log.info("serving", address=server.address, cluster=config.cluster, **details)
     if sys.stderr.isatty():
         tls = config.grpc.tls and "-cacert ca.crt -cert client.crt -key client.key"
         call = f"grpcurl {tls or '-plaintext'} {server.address} {SERVICE_NAME}/NodeGroups"
