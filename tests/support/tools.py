@@ -11,7 +11,10 @@ PACKAGES = {
     "mongod": ("mongodb", MONGODB_VERSION),
     "grpcurl": ("grpcurl", "1.9"),
     "etcd": ("etcd", "3.4"),
+    "helm": ("kubernetes-helm", "4.2"),
     "tofu": ("opentofu", "1.11"),
+    "tini": ("tini", "0.19"),
+    "bwrap": ("bubblewrap", "0.11"),
     "kube-apiserver": ("kubernetes-server", "1.34"),
     "kube-scheduler": ("kubernetes-server", "1.34"),
 }
