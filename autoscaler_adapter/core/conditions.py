@@ -22,6 +22,7 @@ POOL_CONDITIONS = (
     "Drift",
     "NotRegistered",
     "NotRunning",
+    "Oversized",
     "BackingOff",
     "Abandoned",
     "Busy",
@@ -101,6 +102,14 @@ def _of_backend(pool: Pool, spec: PoolSpec, now: float) -> Iterator[tuple[str, s
             f"it is raised again after a wait of {wait:.0f}s"
         )
         yield "BackingOff", message
+    if facts.group and not facts.group.pending:
+        surplus = facts.group.size - (len(pool.machines) - facts.group.spares)
+        if surplus > 0:
+            message = (
+                f"the group's size is {surplus} above its machines, and lowering it could end a "
+                "node; what the backend launches is taken in, and drained if it is idle"
+            )
+            yield "Oversized", message
     if facts.group and facts.group.problem:
         yield "BackendFailing", facts.group.problem
     if facts.group and facts.group.drifted_from is not None:

@@ -117,6 +117,7 @@ def test_a_cancel_lowers_the_size_only_where_nobody_can_be_picked():
     story = grown("a", by=3)
     story.decrease(-3)
     assert writes(story) == []
+    assert "3 above its machines" in story.conditions["Oversized"]
     story.lists("a", "b", can_lower=True)
     assert (story.count, writes(story)) == (2, [2])
 
