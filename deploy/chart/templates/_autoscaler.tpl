@@ -1,0 +1,42 @@
+{{/* An autoscaler simulates the scheduler of its own minor version, so it follows the cluster's. */}}
+{{- define "adapter.autoscaler.tag" -}}
+{{- $tags := dict
+  "25" "v1.25.3" "26" "v1.26.8" "27" "v1.27.8" "28" "v1.28.7" "29" "v1.29.5" "30" "v1.30.7"
+  "31" "v1.31.5" "32" "v1.32.7" "33" "v1.33.6" "34" "v1.34.5" "35" "v1.35.2" "36" "v1.36.1" -}}
+{{- $minor := (semver .Capabilities.KubeVersion.Version).Minor | toString -}}
+{{- .Values.autoscaler.image.tag | default (get $tags $minor) | default (values $tags | sortAlpha | last) -}}
+{{- end }}
+
+{{- define "adapter.autoscaler.minor" -}}
+{{- index (include "adapter.autoscaler.tag" . | splitList ".") 1 -}}
+{{- end }}
+
+{{/* Every flag, as a YAML map. */}}
+{{- define "adapter.autoscaler.flags" -}}
+{{- $wiring := dict
+  "cloud-provider" "externalgrpc"
+  "cloud-config" "/etc/cluster-autoscaler/cloud-config.yaml"
+  "namespace" .Release.Namespace
+  "status-config-map-name" "cluster-autoscaler-status"
+  "address" ":8085"
+  "leader-elect" (gt (int .Values.autoscaler.replicas) 1) -}}
+{{- $flags := dict "expander" "least-waste" "v" 2 -}}
+{{- if get $wiring "leader-elect" -}}
+{{- /* A leader exits when it misses its renew deadline, which is 10s unless set. */ -}}
+{{- $_ := set $flags "leader-elect-lease-duration" "180s" -}}
+{{- $_ = set $flags "leader-elect-renew-deadline" "150s" -}}
+{{- $_ = set $flags "leader-elect-retry-period" "10s" -}}
+{{- $_ = set $wiring "leader-elect-resource-name" "cluster-autoscaler" -}}
+{{- end -}}
+{{- if ge (include "adapter.autoscaler.minor" . | int) 35 -}}
+{{- $_ := set $flags "frequent-loops-enabled" false -}}
+{{- end -}}
+{{- range $flag, $value := .Values.autoscaler.args -}}
+{{- if hasKey $wiring $flag -}}
+{{- fail (printf "the chart sets --%s itself; take it out of autoscaler.args" $flag) -}}
+{{- end -}}
+{{- $_ := set $flags $flag $value -}}
+{{- end -}}
+{{- toYaml $wiring }}
+{{ toYaml $flags }}
+{{- end }}

@@ -1,0 +1,39 @@
+{{/* The adapter's config file. */}}
+{{- define "adapter.config" -}}
+{{- $config := deepCopy .Values.config -}}
+{{- if and $config.pools (not $config.cluster) -}}
+{{- fail "set config.cluster to a name that no other cluster has: drivers tell this cluster's machines by it" -}}
+{{- end -}}
+{{- range $config.pools -}}
+{{- if and (eq (toString .driver.type) "simulated") (gt (int $.Values.adapter.replicas) 1) -}}
+{{- fail (printf "pool %v is simulated, and each replica would see machines of its own; set adapter.replicas to 1" .name) -}}
+{{- end -}}
+{{- end -}}
+{{- $uri := "${MONGO_URI}" -}}
+{{- if not .Values.mongodb.uriSecret -}}
+{{- $uri = printf "mongodb://adapter:${MONGO_PASSWORD}@%s/?replicaSet=adapter&authSource=admin" (include "adapter.mongodb.members" .) -}}
+{{- end -}}
+cluster: {{ $config.cluster | default "unnamed" | quote }}
+mongo:
+  uri: {{ $uri | quote }}
+  database: {{ .Values.mongodb.database | quote }}
+dataDir: /data
+grpc:
+  address: 0.0.0.0:8086
+  tls:
+    cert: /tls/tls.crt
+    key: /tls/tls.key
+    clientCA: /tls/ca.crt
+    allowedClients: [cluster-autoscaler]
+http:
+  address: 0.0.0.0:8087
+kubernetes:
+  inCluster: true
+{{ omit $config "cluster" | toYaml }}
+{{- end }}
+
+{{/* Of the keys that values can change, those that the adapter reads only at start. */}}
+{{- define "adapter.config.restartChecksum" -}}
+{{- $config := include "adapter.config" . | fromYaml -}}
+{{- list $config.cluster $config.mongo (dig "reconcile" "leaseDuration" "" $config) | toJson | sha256sum -}}
+{{- end }}

@@ -1,0 +1,39 @@
+{{/*
+A ServiceAccount, with a ClusterRole and a Role bound to it.
+Takes a dict: root, component, suffix, annotations, and rules with the lists cluster and namespace.
+*/}}
+{{- define "adapter.account" -}}
+{{- $namespace := .root.Release.Namespace }}
+{{- $name := print (include "adapter.name" .root) .suffix }}
+{{- $labels := include "adapter.labels" (list .root .component) -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ quote $namespace }}
+  labels: {{- $labels | nindent 4 }}
+  {{- with .annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- range $kind, $rules := dict "ClusterRole" .rules.cluster "Role" .rules.namespace }}
+{{- $role := eq $kind "Role" | ternary $name (printf "%s.%s" $name $namespace) }}
+{{- range list $kind (print $kind "Binding") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ . }}
+metadata:
+  name: {{ $role }}
+  {{- if eq $kind "Role" }}
+  namespace: {{ quote $namespace }}
+  {{- end }}
+  labels: {{- $labels | nindent 4 }}
+{{- if eq . $kind }}
+rules: {{- toYaml $rules | nindent 2 }}
+{{- else }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $role }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote $namespace }}}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}

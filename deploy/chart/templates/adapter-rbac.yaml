@@ -1,0 +1,23 @@
+{{- define "adapter.rules" }}
+cluster:
+  # To fill in a providerID, and to delete the Node of a machine that is gone.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch, patch, delete]
+  # The rest is for `doctor`: the autoscaler's rights, its restarts and its status.
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+namespace:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [cluster-autoscaler-status]
+    verbs: [get]
+{{- end }}
+{{- include "adapter.account" (dict
+  "root" . "component" "adapter" "suffix" ""
+  "annotations" .Values.adapter.serviceAccountAnnotations
+  "rules" (include "adapter.rules" . | fromYaml)) }}

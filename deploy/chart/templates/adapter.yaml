@@ -1,0 +1,125 @@
+{{- $name := include "adapter.name" . }}
+{{- $labels := include "adapter.labels" (list . "adapter") }}
+{{- $selector := include "adapter.selector" (list . "adapter") }}
+{{- if hasKey .Values.files "adapter.yaml" }}
+{{- fail "files cannot hold adapter.yaml, which is made from config; choose another name" }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- $labels | nindent 4 }}
+data:
+  adapter.yaml: | {{- include "adapter.config" . | nindent 4 }}
+  {{- range $file, $text := .Values.files }}
+  {{ quote $file }}: {{ toJson $text }}
+  {{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  replicas: {{ .Values.adapter.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: {{- $selector | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $selector | nindent 8 }}
+      annotations:
+        checksum/restart: {{ include "adapter.config.restartChecksum" . | quote }}
+        {{- with .Values.adapter.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    spec:
+      {{- include "adapter.podSpec" (list . "adapter") | nindent 6 }}
+      serviceAccountName: {{ $name }}
+      # OpenTofu needs this long to end an apply and unlock its state.
+      terminationGracePeriodSeconds: 150
+      containers:
+        - name: adapter
+          {{- include "adapter.image" . | nindent 10 }}
+          args: [serve]
+          env:
+            - {name: AUTOSCALER_ADAPTER_CONFIG, value: /etc/autoscaler-adapter/adapter.yaml}
+            - {name: HOME, value: /data}
+            {{- with .Values.mongodb.uriSecret }}
+            - name: MONGO_URI
+              valueFrom:
+                secretKeyRef: {name: {{ quote . }}, key: uri}
+            {{- else }}
+            - name: MONGO_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: {{ include "adapter.mongodb.secret" . | quote }}, key: password}
+            {{- end }}
+            {{- with .Values.adapter.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          {{- with .Values.adapter.envFrom }}
+          envFrom: {{- toYaml . | nindent 12 }}
+          {{- end }}
+          ports:
+            - {name: grpc, containerPort: 8086}
+            - {name: http, containerPort: 8087}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources: {{- toYaml .Values.adapter.resources | nindent 12 }}
+          {{- include "adapter.restricted" . | nindent 10 }}
+          volumeMounts:
+            # Whole folders, since Kubernetes never updates a subPath.
+            - {name: config, mountPath: /etc/autoscaler-adapter, readOnly: true}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            - {name: data, mountPath: /data}
+            - {name: tmp, mountPath: /tmp}
+            {{- with .Values.adapter.volumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        - name: config
+          configMap: {name: {{ $name }}, defaultMode: 365}  # r-xr-xr-x
+        - name: tls
+          secret: {secretName: {{ $name }}-server-tls}
+        - {name: data, emptyDir: {}}
+        - {name: tmp, emptyDir: {}}
+        {{- with .Values.adapter.volumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  selector: {{- $selector | nindent 4 }}
+  ports:
+    - {name: grpc, port: 8086, targetPort: grpc}
+    - {name: http, port: 8087, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{- $selector | nindent 6 }}

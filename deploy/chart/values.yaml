@@ -1,0 +1,69 @@
+# docs/install.md explains each value.
+
+# The adapter's config file, less the keys that the chart fills in.
+config:
+  cluster: ""  # required with the first pool
+  pools: []
+
+# Executable files beside the config, by name: `command: [./machines.py]` finds one.
+files: {}
+
+# No image is published: build deploy/Dockerfile and push it.
+image:
+  repository: localhost/autoscaler-adapter
+  tag: ""  # the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# For every pod. Place them on nodes that no pool scales.
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""  # the chart makes one
+
+adapter:
+  replicas: 2
+  env: []
+  envFrom: []
+  volumes: []
+  volumeMounts: []
+  podAnnotations: {}
+  serviceAccountAnnotations: {}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+
+autoscaler:
+  enabled: true
+  replicas: 1
+  image:
+    repository: registry.k8s.io/autoscaling/cluster-autoscaler
+    tag: ""  # the one for the cluster's version
+  args: {}  # as in {scale-down-unneeded-time: 5m}
+  resources:
+    requests: {cpu: 100m, memory: 300Mi}
+
+mongodb:
+  # A Secret whose key `uri` names your replica set. With it, the chart runs no MongoDB.
+  uriSecret: ""
+  database: autoscaler
+  # A Secret with the keys password, rootPassword and keyfile, in place of a generated one.
+  credentialsSecret: ""
+  members: 3
+  image:
+    repository: docker.io/library/mongo
+    tag: "8.0"
+  storage:
+    size: 5Gi
+    className: ""
+  resources:
+    requests: {cpu: 100m, memory: 512Mi}
+
+tls:
+  source: generated  # or certManager, or existing
+
+networkPolicy:
+  enabled: true
+
+podMonitor:
+  enabled: false
+  labels: {}
