@@ -15,6 +15,7 @@ import structlog
 
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.config.live import LiveConfig
+from autoscaler_adapter.http.metrics import Metrics
 from autoscaler_adapter.http.probes import Probes
 from autoscaler_adapter.http.server import listening
 from autoscaler_adapter.reconcile.leader import Reconciler
@@ -58,15 +59,17 @@ async def _run(live: LiveConfig) -> None:
         http = await stack.enter_async_context(listening(config.http.address, routes))
         store = await stack.enter_async_context(serving_store(config))
         liveness = Liveness(store, name)
-        reconciler = Reconciler(config, store, name)
+        reconciler = Reconciler(config, store, name, partial(liveness.show, "kubernetes"))
         offers = Offers(config, store)
         access = Access(config, partial(liveness.show, "client", ()))
         files = config.grpc.tls
         tls = Tls(config, files, partial(liveness.show, "tls")) if files else None
         server = Server(config, Provider(offers, store, access, liveness.refreshed), access, tls)
+        metrics = Metrics(config, store, lambda: liveness.replica, lambda: reconciler.leading)
+        routes["/metrics"] = metrics.scrape
 
         def configure(reloaded: Config) -> None:
-            for part in (offers, reconciler, access, tls):
+            for part in (offers, reconciler, access, tls, metrics):
                 if part:
                     part.configure(reloaded)
 

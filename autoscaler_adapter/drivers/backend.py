@@ -26,6 +26,7 @@ from autoscaler_adapter.drivers.contract import (
 )
 from autoscaler_adapter.drivers.registry import driver_class
 from autoscaler_adapter.telemetry import mask
+from autoscaler_adapter.telemetry.timings import driver_calls
 
 _LONGEST_RETRY_AFTER = 3600.0
 
@@ -99,6 +100,7 @@ class Backend:
     @asynccontextmanager
     async def _call(self, verb: str) -> AsyncIterator[Driver[Any]]:
         self._in_flight += 1
+        timings, begun_at = driver_calls[self._pool][verb], time.monotonic()
         try:
             driver = self._current_driver()
             seconds = driver.list_timeout if verb == "list" else driver.timeout
@@ -111,8 +113,11 @@ class Backend:
                 message = f"{verb} did not finish within {format_duration(seconds)}"
                 raise DriverError(ErrorKind.TRANSIENT, message) from None
         except Exception as error:
-            raise _typed(error) from None
+            typed = _typed(error)
+            timings.errors[typed.fault.kind] += 1
+            raise typed from None
         finally:
+            timings.observe(time.monotonic() - begun_at)
             self._in_flight -= 1
             if not self._in_flight:
                 await self._close_drivers(keep=1)

@@ -1,6 +1,7 @@
 """The gRPC server: the provider, health and reflection on one port."""
 
 from collections.abc import Awaitable, Callable
+from time import perf_counter
 from typing import Any
 
 import grpc
@@ -17,6 +18,7 @@ from autoscaler_adapter.rpc.access import Access, Context
 from autoscaler_adapter.rpc.provider import Provider
 from autoscaler_adapter.rpc.tls import Tls
 from autoscaler_adapter.telemetry import mask
+from autoscaler_adapter.telemetry.timings import rpcs
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["CloudProvider"]
 SERVICE_NAME: str = _SERVICE.full_name
@@ -90,10 +92,12 @@ def _guard(servicer: object, service: Any, access: Access) -> None:
 def _answering(
     method: Callable[[Any, Context], Awaitable[bytes]], request_type: Any
 ) -> Callable[[bytes, Context], Awaitable[bytes]]:
-    """The one place where a call's failure becomes a status."""
+    """The one place where a call's failure becomes a status, and where it is timed."""
     parse = request_type.FromString
+    timings = rpcs[method.__name__]
 
     async def answer(request: bytes, context: Context) -> bytes:
+        begun_at = perf_counter()
         try:
             return await method(parse(request), context)
         except RefusedError as refusal:
@@ -105,6 +109,9 @@ def _answering(
         except Exception:
             log.exception("a call crashed", method=method.__name__)
             code, message = grpc.StatusCode.INTERNAL, "a bug in the adapter; its log has the trace"
+        finally:
+            timings.observe(perf_counter() - begun_at)
+        timings.errors[code.name] += 1
         return await context.abort(code, clip(printable(mask(message))))
 
     return answer

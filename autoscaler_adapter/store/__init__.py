@@ -34,6 +34,11 @@ class Store:
         self.loaded = self._snapshot.loaded
         self.lease_freed = asyncio.Event()
 
+    @property
+    def in_touch(self) -> bool:
+        """Whether `follow` is keeping the snapshot current."""
+        return self._snapshot.in_touch
+
     def pool(self, name: str) -> Pool:
         """From the snapshot. One that was never stored is empty."""
         return self._snapshot.get(name)

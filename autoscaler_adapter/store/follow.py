@@ -28,7 +28,7 @@ async def follow(database: Database, snapshot: Snapshot, lease_freed: Callable[[
         nonlocal failures
         if failures:
             log.info("MongoDB is back")
-        failures = 0
+        failures, snapshot.in_touch = 0, True
 
     while True:
         try:
@@ -36,6 +36,7 @@ async def follow(database: Database, snapshot: Snapshot, lease_freed: Callable[[
             await database.create_indexes()
             await _follow_stream(database, snapshot, in_touch, lease_freed)
         except UnavailableError as error:
+            snapshot.in_touch = False
             if not failures or (not snapshot.loaded.is_set() and str(error) != told):
                 log.warning("lost touch with MongoDB; retrying", cause=error)
             failures, told = failures + 1, str(error)

@@ -23,6 +23,7 @@ class Snapshot:
         self.pools: dict[str, Pool] = {}
         self.heads: dict[str, Head] = {}
         self.loaded = asyncio.Event()
+        self.in_touch = False
         self.listeners: list[Callable[[str], None]] = []
         # Held to load or commit a pool, so that an older state never lands on a newer one.
         self.locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
