@@ -1,14 +1,18 @@
 """Competing for the lease, and running a worker for each pool while it is held."""
 
 import asyncio
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
 import structlog
 
 from autoscaler_adapter.config import Config
+from autoscaler_adapter.core.conditions import Condition
 from autoscaler_adapter.core.faults import UnavailableError
 from autoscaler_adapter.core.review import announce
+from autoscaler_adapter.core.tending import misjudged, record_registration
 from autoscaler_adapter.reconcile.claims import Claims
 from autoscaler_adapter.reconcile.waiting import nap
 from autoscaler_adapter.reconcile.worker import ACTOR, PoolWorker
@@ -18,16 +22,29 @@ log = structlog.get_logger()
 
 
 class Reconciler:
-    def __init__(self, config: Config, store: Store, replica: str) -> None:
+    def __init__(
+        self,
+        config: Config,
+        store: Store,
+        replica: str,
+        show: Callable[[Sequence[Condition]], None],
+    ) -> None:
         self._config, self._store, self._replica = config, store, replica
         self._reconfigured = asyncio.Event()
         self._workers: dict[str, tuple[PoolWorker, asyncio.Task[None]]] = {}
         self.leading = False
         store.on_change(self._wake)
+        self._nodes = None
+        if config.kubernetes:
+            from autoscaler_adapter.reconcile.nodes import NodeKeeper
+
+            self._nodes = NodeKeeper(config.kubernetes, store, lambda: self._config.specs, show)
 
     def configure(self, config: Config) -> None:
         self._config = config
         self._reconfigured.set()
+        if self._nodes:
+            self._nodes.wake()
 
     async def run(self) -> None:
         """Until cancelled. Then the backend calls end first, and the lease is freed after."""
@@ -41,6 +58,8 @@ class Reconciler:
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._keep(lease))
                     tasks.create_task(self._supervise(lease, tasks))
+                    if self._nodes:
+                        tasks.create_task(self._nodes.run(lease))
             except* LeaseLostError:
                 log.warning("this replica lost the lease", replica=self._replica)
             finally:
@@ -83,6 +102,8 @@ class Reconciler:
                 self._workers[name] = worker, tasks.create_task(_contained(name, worker))
             applied = config
             await self._announce_abandoned(lease)
+            if not self._nodes:
+                await self._clear_unregistered(lease)
             await nap(self._reconfigured, config.reconcile.interval)
 
     async def _announce_abandoned(self, lease: Lease) -> None:
@@ -91,6 +112,14 @@ class Reconciler:
                 await self._store.write(
                     name, partial(announce, spec=None), actor=ACTOR, fence=lease
                 )
+
+    async def _clear_unregistered(self, lease: Lease) -> None:
+        """Without `kubernetes`, nothing would ever see those Nodes join."""
+        clear = partial(record_registration, census=None)
+        for name, pool in list(self._store.pools.items()):
+            if misjudged(pool, None, time.time()):
+                with suppress(UnavailableError):
+                    await self._store.write(name, clear, actor=ACTOR, fence=lease)
 
     def _wake(self, pool: str) -> None:
         if running := self._workers.get(pool):

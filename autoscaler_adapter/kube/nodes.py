@@ -1,0 +1,189 @@
+"""Following and changing Node objects.
+
+These requests bypass lightkube's models, which decode all of a Node, mostly its list of images,
+and have neither a delete's preconditions nor a watch that notices a frozen server.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from datetime import datetime
+from http import HTTPStatus
+
+import httpx2
+import msgspec
+
+from autoscaler_adapter.core.tending import Chore, Delete, Node
+from autoscaler_adapter.kube.client import TIMEOUT, Kube, KubeError, explained, refusal
+
+_NODES = "api/v1/nodes"
+_PAGE = 250
+# The server ends each watch after this long, so a silence that is longer means trouble.
+_WATCH_SECONDS = 30
+_WATCH_TIMEOUT = httpx2.Timeout(TIMEOUT, read=_WATCH_SECONDS + TIMEOUT)
+
+
+class _Metadata(msgspec.Struct, rename="camel"):
+    name: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+    next_page: str = msgspec.field(default="", name="continue")
+
+
+class _Spec(msgspec.Struct, frozen=True):
+    provider_id: str = msgspec.field(default="", name="providerID")
+
+
+class _Condition(msgspec.Struct):
+    type: str = ""
+    status: str = ""
+
+
+class _Status(msgspec.Struct, frozen=True):
+    conditions: list[_Condition] | None = None
+
+
+class _Node(msgspec.Struct):
+    metadata: _Metadata
+    spec: _Spec = _Spec()
+    status: _Status = _Status()
+
+    def kept(self) -> Node:
+        meta, conditions = self.metadata, self.status.conditions or ()
+        return Node(
+            meta.name,
+            meta.uid,
+            self.spec.provider_id,
+            ready=any(c.type == "Ready" and c.status == "True" for c in conditions),
+            created_at=meta.creation_timestamp.timestamp() if meta.creation_timestamp else 0.0,
+            terminating=meta.deletion_timestamp is not None,
+            version=meta.resource_version,
+        )
+
+
+class _Page(msgspec.Struct):
+    metadata: _Metadata
+    items: list[_Node]
+
+
+class _Event(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
+class _Failure(msgspec.Struct):
+    code: int = 0
+    message: str = ""
+
+
+class Nodes:
+    def __init__(self, kube: Kube, changed: Callable[[], None]) -> None:
+        self._http, self._changed = kube.http, changed
+        self.by_name: dict[str, Node] = {}
+        self.current = False
+        """Whether `by_name` is a complete list that a watch keeps up to date."""
+
+    async def follow(self) -> None:
+        """List, then watch, until cancelled or a `KubeError`."""
+        while True:
+            version = await self._list()
+            try:
+                while True:
+                    version = await self._watch(version)
+                    await asyncio.sleep(0.2)  # a proxy may end every watch at once
+            except KubeError as error:
+                if error.status != HTTPStatus.GONE:  # which only says that `version` is too old
+                    raise
+            finally:
+                self.current = False
+            await asyncio.sleep(1)
+
+    async def probe(self) -> None:
+        """Raise unless the API server answers now. A frozen one looks like a quiet one."""
+        await self._page({"limit": "1"})
+
+    async def carry_out(self, chore: Chore, timeout: float) -> bool:
+        """False if the Node is no longer exactly the one that the decision was made on."""
+        node = chore.node
+        path, same = f"{_NODES}/{node.name}", {"uid": node.uid, "resourceVersion": node.version}
+        if isinstance(chore, Delete):
+            verb = "delete"
+            request = self._http.build_request("DELETE", path, json={"preconditions": same})
+        else:
+            verb = "patch"
+            request = self._http.build_request(
+                "PATCH",
+                path,
+                params={"fieldManager": "autoscaler-adapter"},
+                headers={"Content-Type": "application/merge-patch+json"},
+                json={"metadata": same, "spec": {"providerID": chore.machine.provider_id}},
+            )
+        with explained(f"{verb} the Node {node.name}"):
+            async with asyncio.timeout(min(timeout, TIMEOUT)):
+                response = await self._http.send(request)
+            if response.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                return False
+            response.raise_for_status()
+        return True
+
+    async def _list(self) -> str:
+        found: dict[str, Node] = {}
+        query = {"limit": str(_PAGE)}
+        while True:
+            page = await self._page(query)
+            found.update((item.metadata.name, item.kept()) for item in page.items)
+            if not page.metadata.next_page:
+                self.by_name = found
+                return page.metadata.resource_version
+            query["continue"] = page.metadata.next_page
+
+    async def _page(self, query: dict[str, str]) -> _Page:
+        with explained("list Nodes"):
+            async with asyncio.timeout(3 * TIMEOUT):
+                response = await self._http.get(_NODES, params=query)
+            return msgspec.json.decode(response.raise_for_status().content, type=_Page)
+
+    async def _watch(self, version: str) -> str:
+        """Returns the version to go on from."""
+        query = {
+            "watch": "true",
+            "resourceVersion": version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(_WATCH_SECONDS),
+        }
+        with explained("watch Nodes"):
+            async with self._http.stream(
+                "GET", _NODES, params=query, timeout=_WATCH_TIMEOUT
+            ) as response:
+                if not response.is_success:
+                    await response.aread()
+                    response.raise_for_status()
+                if not self.current:
+                    self.current = True
+                    self._changed()
+                async for line in _lines(response):
+                    version = self._apply(msgspec.json.decode(line, type=_Event))
+        return version
+
+    def _apply(self, event: _Event) -> str:
+        if event.type == "ERROR":
+            failure = msgspec.json.decode(event.object, type=_Failure)
+            raise refusal("watch Nodes", failure.code, failure.message)
+        node = msgspec.json.decode(event.object, type=_Node).kept()
+        if event.type != "BOOKMARK":
+            before = self.by_name.pop(node.name, None)
+            if event.type != "DELETED":
+                self.by_name[node.name] = node
+            if self.by_name.get(node.name) != before:
+                self._changed()
+        return node.version
+
+
+async def _lines(response: httpx2.Response) -> AsyncIterator[bytes]:
+    """Not `aiter_lines`, which also splits at characters that an annotation may hold."""
+    rest = b""
+    async for chunk in response.aiter_bytes():
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in lines:
+            yield line

@@ -1,0 +1,171 @@
+"""Node objects on a real API server, with only the rights that the adapter needs."""
+
+import asyncio
+import json
+import time
+from dataclasses import replace
+
+import pytest
+
+from autoscaler_adapter.config import KubernetesConfig
+from autoscaler_adapter.core.machine import Gone, Machine, Phase, Reason
+from autoscaler_adapter.core.pool import Change
+from autoscaler_adapter.core.tending import Delete, Fill
+from autoscaler_adapter.kube import nodes as kube_nodes
+from autoscaler_adapter.kube.client import KubeError, connect
+from autoscaler_adapter.store import Store
+from tests.support.control_plane import NODES, ControlPlane
+from tests.support.shared import replica_conditions, shared_adapter
+
+RBAC = "/apis/rbac.authorization.k8s.io/v1"
+VERBS = ["get", "list", "watch", "patch", "delete"]
+
+
+def grant(plane, verbs):
+    rules = [{"apiGroups": [""], "resources": ["nodes"], "verbs": verbs}]
+    plane.request("PATCH", f"{RBAC}/clusterroles/adapter", {"rules": rules})
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    with ControlPlane(tmp_path_factory.mktemp("plane"), scheduler=False) as plane:
+        named = {"metadata": {"name": "adapter"}}
+        binding = {
+            "roleRef": {"kind": "ClusterRole", "name": "adapter"},
+            "subjects": [{"kind": "ServiceAccount", "name": "adapter", "namespace": "default"}],
+        }
+        plane.request("POST", "/api/v1/namespaces/default/serviceaccounts", named)
+        plane.request("POST", f"{RBAC}/clusterroles", named)
+        plane.request("POST", f"{RBAC}/clusterrolebindings", named | binding)
+        grant(plane, VERBS)
+        yield plane
+
+
+@pytest.fixture(scope="module")
+def adapter(plane, mongo, tmp_path_factory):
+    access = {"kubeconfig": str(plane.kubeconfig_for("default", "adapter"))}
+    folder = tmp_path_factory.mktemp("adapter")
+    with shared_adapter(folder, mongo, {"general": {"max": 50}}, kubernetes=access) as adapter:
+        yield adapter.start()
+
+
+def new_machine(adapter):
+    before = adapter.wait_running("general", adapter.target("general"))
+    adapter.increase("general", 1)
+    (provider_id,) = set(adapter.wait_running("general", len(before) + 1)) - set(before)
+    return provider_id.rpartition("/")[2], provider_id
+
+
+def trouble(adapter):
+    return replica_conditions(adapter).get("KubernetesUnavailable", "")
+
+
+def test_a_deleted_machines_node_goes_a_strangers_stays_and_history_says_why(plane, adapter):
+    name, provider_id = new_machine(adapter)
+    plane.add_node("stranger", "elsewhere://stranger", ready=False)
+    plane.add_node("blank-stranger", ready=False)
+    # To Python's text functions this ends a line; in a watch it does not.
+    plane.request("PATCH", f"{NODES}/stranger", {"metadata": {"annotations": {"a": "x\x85y"}}})
+    plane.add_node(name)
+    adapter.until(lambda: plane.nodes()[name]["spec"].get("providerID") == provider_id)
+
+    adapter.delete("general", provider_id)
+    adapter.until(lambda: "deleted the Node" in adapter.log())
+    left = plane.nodes()
+    assert name not in left
+    assert "stranger" in left
+    assert "providerID" not in left["blank-stranger"]["spec"]
+    entries = json.loads(adapter.cli("history", "--machine", provider_id, "-o", "json").stdout)
+    told = [(e["actor"].partition(":")[0], e["detail"]) for e in entries["entries"]]
+    assert ("reconciler", f"filled in the Node's providerID: {provider_id} on {name}") in told
+    assert ("grpc", f"named for removal (scale-down): {name}") in told
+    assert told[-1] == ("reconciler", f"deleted the Node of a gone machine: {name}")
+    assert "cannot tend" not in adapter.log()
+
+
+def test_a_forbidden_delete_is_a_condition_until_it_is_granted(plane, adapter):
+    grant(plane, VERBS[:-1])
+    name, provider_id = new_machine(adapter)
+    plane.add_node(name, provider_id)
+    adapter.delete("general", provider_id)
+    message = adapter.until(lambda: trouble(adapter))
+    assert f"cannot delete the Node {name}" in message
+    assert "grant that" in message
+    grant(plane, VERBS)
+    adapter.until(lambda: name not in plane.nodes() and not trouble(adapter))
+
+
+def test_a_frozen_api_server_stops_no_scaling_and_the_node_goes_afterwards(plane, adapter):
+    name, provider_id = new_machine(adapter)
+    plane.add_node(name)
+    adapter.until(lambda: plane.nodes()[name]["spec"].get("providerID"))
+    plane.apiserver.freeze()
+    try:
+        adapter.delete("general", provider_id)
+        new_machine(adapter)
+        assert "did not answer in time" in adapter.until(lambda: trouble(adapter))
+    finally:
+        plane.apiserver.thaw()
+    adapter.until(lambda: name not in plane.nodes() and not trouble(adapter))
+
+
+async def age(adapter, name):
+    def an_hour_older(pool, now):
+        machine = pool.machines.by_name[name]
+        return Change("age", "", (replace(machine, since=now - 3600, recorded_at=now - 3600),))
+
+    mongo = adapter.config["mongo"]
+    store = Store(mongo["uri"], mongo["database"], "test")
+    try:
+        await store.load()
+        await store.write("general", an_hour_older, actor="test")
+    finally:
+        await store.close()
+
+
+async def test_not_registered_lasts_until_the_node_joins_or_kubernetes_is_unset(plane, adapter):
+    def raised():
+        return "NotRegistered" in adapter.groups()["general"].debug
+
+    name, provider_id = new_machine(adapter)
+    await age(adapter, name)
+    adapter.until(raised)
+    plane.add_node("joined", provider_id)
+    adapter.until(lambda: not raised())
+    plane.request("DELETE", f"{NODES}/joined")
+    adapter.until(raised)
+    adapter.configure(kubernetes=None)
+    adapter.restart().until(lambda: not raised())
+
+
+async def test_a_paged_list_is_whole_and_a_replaced_node_is_not_touched(plane, monkeypatch):
+    monkeypatch.setattr(kube_nodes, "_PAGE", 2)
+    for number in range(5):
+        plane.add_node(f"paged-{number}")
+    async with connect(KubernetesConfig.model_construct(kubeconfig=plane.kubeconfig)) as kube:
+        listed = asyncio.Event()
+        nodes = kube_nodes.Nodes(kube, listed.set)
+        following = asyncio.create_task(nodes.follow())
+        await listed.wait()
+        following.cancel()
+        await asyncio.wait([following])
+        assert nodes.by_name.keys() == plane.nodes().keys()
+
+        old, now = nodes.by_name["paged-0"], time.time()
+        plane.request("DELETE", f"{NODES}/paged-0")
+        new = plane.add_node("paged-0")
+        machine = Machine("paged-0", Phase.RUNNING, now, now, "id://a")
+        delete = Delete("pool", old, Gone("paged-0", Reason.NAMED, now))
+        only_the_uid = replace(old, version=new["metadata"]["resourceVersion"])
+        for chore in (delete, replace(delete, node=only_the_uid), Fill("pool", old, machine)):
+            assert not await nodes.carry_out(chore, timeout=10)
+    assert plane.nodes()["paged-0"]["metadata"] == new["metadata"]
+
+
+async def test_a_malformed_kubeconfig_is_named_and_not_quoted(tmp_path):
+    path = tmp_path / "kubeconfig"
+    path.write_text("users: [{token: dummy-secret")
+    with pytest.raises(KubeError, match="kubeconfig: it is malformed; point") as raised:
+        async with connect(KubernetesConfig.model_construct(kubeconfig=path)):
+            pass
+    assert "dummy-secret" not in str(raised.value)
