@@ -6,7 +6,17 @@ from typing import Annotated
 
 import typer
 
-from autoscaler_adapter.cli import check, history, init, operate, serve, status, try_driver, verify
+from autoscaler_adapter.cli import (
+    check,
+    doctor,
+    history,
+    init,
+    operate,
+    serve,
+    status,
+    try_driver,
+    verify,
+)
 from autoscaler_adapter.cli.options import BAD_USAGE, FAILED, PROGRAM, UsageError
 from autoscaler_adapter.core.faults import AdapterError
 
@@ -21,6 +31,7 @@ for command in (
     check.check,
     serve.serve,
     status.status,
+    doctor.doctor,
     history.history,
     verify.verify,
     operate.scale,

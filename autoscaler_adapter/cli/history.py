@@ -6,16 +6,15 @@ from typing import Annotated
 
 import typer
 
-from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, OnlyPool, Output
-from autoscaler_adapter.core.duration import parse_duration
+from autoscaler_adapter.cli.options import (
+    DEFAULT_CONFIG,
+    ConfigFile,
+    Format,
+    OnlyPool,
+    Output,
+    seconds,
+)
 from autoscaler_adapter.core.text import clip
-
-
-def _seconds(text: str) -> float:
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
 
 
 def history(
@@ -26,7 +25,7 @@ def history(
     ] = None,
     since: Annotated[
         float | None,
-        typer.Option(metavar="DURATION", parser=_seconds, help="Go back this far, such as 2d."),
+        typer.Option(metavar="DURATION", parser=seconds, help="Go back this far, such as 2d."),
     ] = None,
     config_file: ConfigFile = DEFAULT_CONFIG,
     output: Output = Format.TEXT,

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from autoscaler_adapter.core.duration import parse_duration
 from autoscaler_adapter.core.faults import AdapterError
 from autoscaler_adapter.core.text import some
 
@@ -32,6 +33,13 @@ def require_known(pool: str, known: Sequence[str], where: str) -> None:
         nearest = get_close_matches(pool, known, n=1)
         cure = f"did you mean {nearest[0]}?" if nearest else f"it has {some(known, 10) or 'none'}"
         raise UsageError(f"{where} has no pool {pool!r}; {cure}")
+
+
+def seconds(text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def _pool_names(context: typer.Context, incomplete: str) -> list[str]:

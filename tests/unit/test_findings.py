@@ -1,0 +1,209 @@
+"""What `doctor` makes of what it reads, and what it must keep quiet about."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from autoscaler_adapter.cli.checkup.report import Report
+from autoscaler_adapter.core import diagnosis, permissions
+from autoscaler_adapter.core.autoscaler import Exit, of_pod, of_status
+from autoscaler_adapter.core.cluster import Replica
+from autoscaler_adapter.core.conditions import POOL_CONDITIONS
+from autoscaler_adapter.core.faults import ErrorKind, Fault
+from autoscaler_adapter.core.findings import CHECKS
+from autoscaler_adapter.core.forecast import forecast
+from autoscaler_adapter.core.likeness import RealNode, of_template
+from autoscaler_adapter.core.listing import GroupListing, Listed, Listing, State
+from autoscaler_adapter.core.pool import Facts, Pool
+from autoscaler_adapter.core.spec import PoolSpec, Taint, Template
+from autoscaler_adapter.kube.parsing import autoscaler_in, status_in
+
+NOW = 1_800_000_000.0
+WRITTEN = "2027-01-15 09:00:00.123456789 +0100 CET"  # NOW
+SIZE = {"cpu": "4", "memory": "16Gi", "ephemeral-storage": "80Gi"}
+TEMPLATE = Template(SIZE, SIZE, {"team": "ml"})
+SPEC = PoolSpec("general", 0, 5, template=TEMPLATE)
+MEMBERS = [Listed(name, State.RUNNING, f"id://{name}") for name in "ab"]
+TEXT_STATUS = """\
+Cluster-autoscaler status at 2027-01-15 08:00:00 +0000 UTC:
+Cluster-wide:
+  Health:      Unhealthy (ready=1 unready=5)
+               LastProbeTime:      2027-01-15 08:00:00 +0000 UTC
+  ScaleUp:     NoActivity (ready=1 registered=6)
+  ScaleDown:   NoCandidates (candidates=0)
+
+NodeGroups:
+  Name:        general
+  Health:      Healthy (ready=1 cloudProviderTarget=1 (minSize=0, maxSize=5))
+  ScaleUp:     Backoff (ready=1 cloudProviderTarget=1)
+"""
+
+
+def verdicts(findings):
+    return [f"{finding.severity} {finding.check}" for finding in findings]
+
+
+def ahead(listing, spec=SPEC):
+    return forecast(Pool("general"), spec, listing, lambda _: None, NOW)
+
+
+def pod(*args, image="cluster-autoscaler:v1.30.0", status=None, **container):
+    command = ["./cluster-autoscaler", "--cloud-provider", "externalgrpc"]
+    container |= {"name": "main", "image": image, "command": command, "args": args}
+    running = {"containerStatuses": [{"name": "main", "state": {"running": {}}}]}
+    metadata = {"name": "ca", "namespace": "scaling"}
+    spec = {"containers": [{"name": "sidecar"}, container]}
+    return autoscaler_in({"metadata": metadata, "spec": spec, "status": status or running})
+
+
+def status(text):
+    annotations = {"cluster-autoscaler.kubernetes.io/last-updated": WRITTEN}
+    return status_in({"metadata": {"annotations": annotations}, "data": {"status": text}})
+
+
+def compared(*shapes, spec=SPEC, ready=True):
+    real = (replace(TEMPLATE, **shape) for shape in shapes)
+    nodes = {
+        m.provider_id: RealNode(m.name, m.provider_id, ready, shape)
+        for m, shape in zip(MEMBERS, real, strict=False)
+    }
+    return verdicts(of_template(ahead(Listing(NOW, MEMBERS)).pool, spec, nodes))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"capacity": SIZE | {"memory": "15731Mi", "hugepages-1Gi": "0"}},
+        {"capacity": SIZE | {"attachable-volumes-aws-ebs": "25"}},
+        {"allocatable": SIZE | {"cpu": "3920m", "ephemeral-storage": "76224326324"}},
+        {"labels": {"team": "ml", "beta.kubernetes.io/os": "linux", "csi.hetzner.cloud/x": "y"}},
+        {"taints": (Taint("node.kubernetes.io/unschedulable", "", "NoSchedule"),)},
+        {"taints": (Taint("ToBeDeletedByClusterAutoscaler", "1", "NoSchedule"),)},
+    ],
+)
+def test_a_harmless_difference_from_the_template_is_passed_over(shape):
+    assert compared(shape) == []
+
+
+@pytest.mark.parametrize(
+    ("shape", "severity"),
+    [
+        ({"capacity": SIZE | {"memory": "8Gi"}}, "problem"),
+        ({"capacity": SIZE | {"nvidia.com/gpu": "1"}}, "problem"),
+        ({"labels": {}}, "problem"),
+        ({"taints": (Taint("dedicated", "", "NoExecute"),)}, "problem"),
+        ({"allocatable": SIZE | {"memory": "12Gi"}}, "warning"),
+        ({"labels": {"team": "ml", "example.com/disk": "ssd"}}, "warning"),
+    ],
+)
+def test_a_difference_counts_only_if_every_ready_node_has_it(shape, severity):
+    assert compared(shape, shape) == [f"{severity} TemplateMismatch"]
+    assert compared(shape, spec=replace(SPEC, min=1)) == ["warning TemplateMismatch"]
+    assert compared(shape, {}) == compared(shape, ready=False) == []
+
+
+@pytest.mark.parametrize(
+    ("image", "minor"),
+    [
+        ("host:1/autoscaler:v1.35.2@sha256:1a", 35),
+        ("autoscaler:1.29.0-custom", 29),
+        ("host:1/autoscaler@sha256:1a", None),
+        ("autoscaler:latest", None),
+    ],
+)
+def test_the_version_is_the_tag_of_the_image(image, minor):
+    assert pod(image=image).minor == minor
+
+
+def test_the_rights_that_are_needed_follow_the_version_and_the_flags():
+    def targets(autoscaler):
+        return {permission.target for permission in permissions.needed(autoscaler)}
+
+    here = {"name": "NS", "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}}
+    quiet = "--leader-elect=false", "--write-status-configmap=false"
+    assert targets(pod("--namespace=$(NS)", env=[here])) - targets(pod(*quiet)) == {
+        "leases.coordination.k8s.io in scaling",
+        "leases.coordination.k8s.io cluster-autoscaler in scaling",
+        "configmaps in scaling",
+        "configmaps cluster-autoscaler-status in scaling",
+    }
+    added = targets(pod(image="ca:v1.35.0")) - targets(pod(image="ca:v1.34.0"))
+    assert {target.partition(".")[2] for target in added} == {"resource.k8s.io"}
+
+
+@pytest.mark.parametrize(
+    ("restarts", "ago", "severity"), [(3, 60, "problem"), (1, 60, "warning"), (9, 200_000, "note")]
+)
+def test_restarts_weigh_by_their_number_and_their_age(restarts, ago, severity):
+    restarted = replace(pod(), restarts=restarts, last_exit=Exit("Error", 255, NOW - ago))
+    [finding] = of_pod(restarted, NOW)
+    assert finding.severity == severity
+    assert "lost master" in finding.cure
+
+
+def test_an_autoscaler_that_has_no_node_to_run_on_is_down():
+    condition = {"type": "PodScheduled", "status": "False", "message": "0/0 nodes"}
+    [finding] = of_pod(pod(status={"conditions": [condition]}), NOW)
+    assert verdicts([finding]) == ["problem AutoscalerDown"]
+    assert "0/0 nodes" in finding.message
+
+
+def test_the_text_status_of_older_autoscalers_is_read_until_it_is_stale():
+    assert verdicts(of_status(status(TEXT_STATUS), "", ["general"], NOW + 5)) == [
+        "note AutoscalerStatus",
+        "problem AutoscalerUnhealthy",
+        "warning AutoscalerBackoff",
+    ]
+    stale = of_status(status(TEXT_STATUS), "", ["general"], NOW + 600)
+    assert verdicts(stale) == ["problem AutoscalerStalled"]
+
+
+@pytest.mark.parametrize(
+    "text", ["autoscalerStatus: Initializing", "Cluster-autoscaler status at 1:\nInitializing"]
+)
+def test_an_autoscaler_that_stays_initializing_becomes_a_problem(text):
+    assert verdicts(of_status(status(text), "", [], NOW + 5)) == ["warning AutoscalerStalled"]
+    assert verdicts(of_status(status(text), "", [], NOW + 600)) == ["problem AutoscalerStalled"]
+
+
+@pytest.mark.parametrize("text", ["", "[", "- a", "{autoscalerStatus: a, clusterWide: b}"])
+def test_a_status_in_an_unknown_format_is_not_guessed_at(text):
+    assert status(text) is None
+
+
+@pytest.mark.parametrize(("up_for", "severity"), [(10, "warning"), (600, "problem")])
+def test_an_autoscaler_that_has_never_called_is_given_time(up_for, severity):
+    found = diagnosis.of_replicas([Replica("r", NOW - up_for, NOW + 1)], "r", NOW)
+    assert verdicts(found) == [f"{severity} AutoscalerSilent"]
+
+
+def test_credentials_that_fail_only_for_serve_are_still_named():
+    pool = Pool("general", facts=Facts(list_error=Fault(ErrorKind.AUTH, "expired")))
+    [finding] = diagnosis.of_listing(pool, Listing(NOW, []))
+    assert finding.check == "CredentialsRefused"
+    assert "it works from here" in finding.message
+
+
+def test_a_group_shows_its_risks_its_own_maximum_and_its_next_resize():
+    group = GroupListing(members=MEMBERS, size=2, max_size=3, warnings=["it is off; turn it on"])
+    listing, spec = Listing(NOW, MEMBERS, group), replace(SPEC, min=3)
+    [risk] = diagnosis.of_listing(Pool("general"), listing)
+    assert (risk.check, risk.message, risk.cure) == ("BackendRisk", "it is off", "turn it on")
+    raised = ahead(listing, spec)
+    assert raised.steps[-1] == "resize the group from 2 to 3"
+    [full] = diagnosis.of_pool(raised.pool, raised.pool, SPEC, NOW)
+    assert "the group's own maximum" in full.cure
+
+
+def test_a_check_that_breaks_is_a_problem_and_ends_nothing():
+    report = Report()
+    with report.checking("pool/general"):
+        raise KeyError("name")
+    assert verdicts(report.findings) == ["problem NotChecked"]
+    assert not report.ok
+
+
+def test_every_check_is_documented():
+    page = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
+    assert [c for c in CHECKS if c not in POOL_CONDITIONS and f"| `{c}` |" not in page] == []
