@@ -107,8 +107,9 @@ def _resources(spec: PoolSpec, real: Template) -> Iterator[_Difference]:
     for name in sorted({*ours.capacity, *real.capacity}):
         promised, has = ours.capacity.get(name, "0"), real.capacity.get(name, "0")
         if name not in ours.capacity:
-            matters = spec.min == 0 and not name.startswith("attachable-volumes-")
-            if matters and parse_quantity(has):
+            # Every Node has storage, and only scaling from zero needs to know how much.
+            needless = name == "ephemeral-storage" and spec.min > 0
+            if not (needless or name.startswith("attachable-volumes-")) and parse_quantity(has):
                 yield _Difference(name, "absent", has, grave=name.endswith("/gpu"))
         elif _apart(name, promised, has):
             yield _Difference(name, promised, has)
