@@ -109,6 +109,20 @@ def test_a_frozen_api_server_stops_no_scaling_and_the_node_goes_afterwards(plane
     adapter.until(lambda: name not in plane.nodes() and not trouble(adapter))
 
 
+def test_a_replica_that_lost_the_lease_leaves_nodes_alone(plane, adapter):
+    name, provider_id = new_machine(adapter)
+    usurper = {"token": "other", "holder": "other", "durationMs": 3_600_000}
+    adapter.db.leases.update_one({}, {"$set": usurper})
+    try:
+        adapter.until(lambda: "lost the lease" in adapter.log())
+        plane.add_node(name)
+        assert "other" in str(adapter.status()["leader"])
+        assert "providerID" not in plane.nodes()[name]["spec"]
+    finally:
+        adapter.db.leases.update_one({}, {"$set": {"durationMs": 0}})
+    adapter.until(lambda: plane.nodes()[name]["spec"].get("providerID") == provider_id)
+
+
 async def age(adapter, name):
     def an_hour_older(pool, now):
         machine = pool.machines.by_name[name]
