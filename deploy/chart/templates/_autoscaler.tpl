@@ -29,6 +29,10 @@
 {{- $_ = set $wiring "leader-elect-resource-name" "cluster-autoscaler" -}}
 {{- end -}}
 {{- if ge (include "adapter.autoscaler.minor" . | int) 35 -}}
+{{- /*
+With frequent loops, a machine that never joins counts as long unregistered in the same loop in
+which its scale-up would time out. The scale-up then passes for a success, and nothing backs off.
+*/ -}}
 {{- $_ := set $flags "frequent-loops-enabled" false -}}
 {{- end -}}
 {{- range $flag, $value := .Values.autoscaler.args -}}

@@ -1,0 +1,194 @@
+"""The commands of the chart's containers, run as processes on other paths and ports."""
+
+import contextlib
+import functools
+import http.client
+import http.server
+import os
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+import pymongo
+import pytest
+import yaml
+from pymongo.errors import OperationFailure
+
+from autoscaler_adapter.store.database import Database
+from tests.support.adapter import Adapter
+from tests.support.chart import find, pod, render, write_files
+from tests.support.process import Process, free_port, listening
+from tests.support.tools import tool
+from tests.support.waiting import until
+
+READY = "the replica set is ready"
+QUICK_ELECTIONS = {"electionTimeoutMillis": 2000, "heartbeatIntervalMillis": 500}
+
+
+def moved(text, moves):
+    for old, new in moves.items():
+        text = text.replace(old, str(new))
+    return text
+
+
+def as_process(container, moves, log, **env):
+    words = [moved(word, moves) for word in container["command"] + container["args"]]
+    path = [Path(sys.executable).parent, Path(tool("mongod")).parent, os.environ["PATH"]]
+    return Process(words, log, {"PATH": os.pathsep.join(map(str, path)), **env})
+
+
+class MongoPod:
+    def __init__(self, spec, name, folder, port, moves):
+        self.port, self.volume = port, folder / name
+        moves = {
+            "/tmp/keyfile": self.volume / "keyfile",
+            "/data/db": self.volume,
+            **moves,
+            "0.0.0.0": "127.0.0.1",
+            "--port=27017": f"--port={port}",
+            "127.0.0.1:27017": f"127.0.0.1:{port}",
+            '"_id": "adapter",': f'"_id": "adapter", "settings": {QUICK_ELECTIONS},',
+        }
+        self.mongod, self.sidecar = (
+            as_process(each, moves, folder / f"{name}-{each['name']}.log", POD_NAME=name)
+            for each in spec["containers"]
+        )
+
+    def start(self):
+        self.volume.mkdir()
+        self.sidecar.log_path.unlink(missing_ok=True)
+        self.mongod.spawn()
+        self.sidecar.spawn()
+
+    def wait_ready(self):
+        self.mongod.until(lambda: READY in self.sidecar.log(), 90, "the set to be set up")
+
+    def destroy(self):
+        self.sidecar.kill()
+        self.mongod.kill()
+        shutil.rmtree(self.volume, ignore_errors=True)
+
+
+@pytest.fixture(scope="module")
+def bundled(tmp_path_factory):
+    """The default replica set's pods, and the URI that the adapter is given."""
+    folder = tmp_path_factory.mktemp("mongodb")
+    manifests = render({"tls": {"source": "existing"}})
+    credentials = write_files(find(manifests, "Secret", "-mongodb"), folder / "credentials")
+    spec = pod(find(manifests, "StatefulSet", "-mongodb"))
+    ports = {host: free_port() for host in spec["containers"][1]["args"][1].split(",")}
+    moves = {host: f"127.0.0.1:{port}" for host, port in ports.items()}
+    moves |= {
+        "/credentials": credentials,
+        "${MONGO_PASSWORD}": (credentials / "password").read_text(),
+    }
+    pods = [MongoPod(spec, host.split(".")[0], folder, port, moves) for host, port in ports.items()]
+    uri = yaml.safe_load(find(manifests, "ConfigMap")["data"]["adapter.yaml"])["mongo"]["uri"]
+    with contextlib.ExitStack() as running:
+        for each in pods:
+            running.callback(each.destroy)
+            each.start()
+        for each in pods:
+            each.wait_ready()
+        yield pods, moved(uri, moves)
+
+
+def test_mongodb_lets_the_adapter_into_its_own_database_and_nobody_else(bundled):
+    pods, uri = bundled
+    with pymongo.MongoClient(uri) as client:
+        assert len(client.admin.command("hello")["hosts"]) == 3
+        client.autoscaler.probe.insert_one({})
+        with pytest.raises(OperationFailure, match="not authorized"):
+            client.other.probe.insert_one({})
+    for each in pods:
+        with (
+            pymongo.MongoClient("127.0.0.1", each.port, directConnection=True) as stranger,
+            pytest.raises(OperationFailure, match="requires authentication"),
+        ):
+            stranger.autoscaler.probe.find_one()
+
+
+def test_the_adapter_raises_a_pool_with_the_rights_that_it_is_given(bundled, tmp_path):
+    _, uri = bundled
+    adapter = Adapter(tmp_path, {"general": {"min": 2}}, mongo={"uri": uri})
+    with contextlib.ExitStack() as running, pymongo.MongoClient(uri) as client:
+        running.callback(adapter.kill)
+        adapter.start()
+        machines = client.autoscaler.machines
+        adapter.until(lambda: machines.count_documents({"phase": "running"}) == 2)
+
+
+async def test_those_rights_are_enough_to_end_the_transaction_of_a_dead_replica(
+    bundled, monkeypatch
+):
+    _, uri = bundled
+    monkeypatch.setattr("autoscaler_adapter.store.database._ORPHANED_AFTER", -1)
+    with (
+        contextlib.closing(Database(uri, "autoscaler", "test")) as survivor,
+        pymongo.MongoClient(uri, appname="autoscaler-adapter/test") as dead,
+        dead.start_session() as session,
+    ):
+        session.start_transaction()
+        dead.autoscaler.probe.insert_one({}, session=session)
+
+        await survivor.end_orphans()
+
+        with pytest.raises(OperationFailure, match="aborted"):
+            session.commit_transaction()
+
+
+def test_a_first_member_that_lost_its_volume_rejoins_with_the_data(bundled):
+    (first, *_), uri = bundled
+    with pymongo.MongoClient(uri, w=3) as client:
+        client.autoscaler.kept.insert_one({"_id": "before"})
+    initiations = first.mongod.log().count("replSetInitiate admin command received")
+    assert initiations
+
+    first.destroy()
+    first.start()
+    first.wait_ready()
+
+    login = {key: pymongo.uri_parser.parse_uri(uri)[key] for key in ("username", "password")}
+    with pymongo.MongoClient("127.0.0.1", first.port, directConnection=True, **login) as client:
+
+        def has_the_data():
+            with contextlib.suppress(pymongo.errors.PyMongoError):
+                return client.autoscaler.kept.find_one("before")
+
+        until(has_the_data, 60)
+    assert first.mongod.log().count("replSetInitiate admin command received") == initiations
+
+
+def test_the_autoscalers_liveness_fails_from_a_renewal_until_its_next_start(tmp_path):
+    spec = pod(find(render({"tls": {"source": "certManager"}}), "Deployment", "-autoscaler"))
+    autoscaler, sidecar = spec["containers"]
+    for name in ("tls.crt", "ca.crt", "health-check"):
+        (tmp_path / name).write_text("first")
+    serve_files = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    port = free_port()
+
+    def probe(name):
+        request = autoscaler[name]["httpGet"]
+        assert f"0.0.0.0:{request['port']}" in sidecar["args"]
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", request["path"])
+            return connection.getresponse().status
+
+    with contextlib.ExitStack() as running:
+        health = running.enter_context(http.server.HTTPServer(("127.0.0.1", 0), serve_files))
+        threading.Thread(target=health.serve_forever, args=[0.01]).start()
+        running.callback(health.shutdown)
+        moves = {"/tls": tmp_path, "0.0.0.0:8084": f"127.0.0.1:{port}", "8085": health.server_port}
+        watcher = as_process(sidecar, moves, tmp_path / "watcher.log").spawn()
+        running.callback(watcher.kill)
+        watcher.until(lambda: listening(port))
+
+        assert (probe("startupProbe"), probe("livenessProbe")) == (200, 200)
+        for name in ("tls.crt", "ca.crt"):
+            (tmp_path / name).write_text("renewed")
+            assert (probe("livenessProbe"), probe("livenessProbe")) == (500, 500)
+            assert (probe("startupProbe"), probe("livenessProbe")) == (200, 200)
+        (tmp_path / "health-check").unlink()
+        assert probe("livenessProbe") == 404  # the autoscaler's own verdict
+        assert watcher.stop() == 0
