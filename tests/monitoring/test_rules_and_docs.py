@@ -1,0 +1,56 @@
+"""Alerts, conditions, metric names and their docs stay in step."""
+
+import re
+
+import yaml
+
+from autoscaler_adapter.core.conditions import POOL_CONDITIONS
+from autoscaler_adapter.http.families import FAMILIES, PREFIX
+from tests.support.prometheus import MONITORING, promtool
+
+ROOT = MONITORING.parents[1]
+RULES = (MONITORING / "alerts.yaml").read_text()
+ALERTS = [rule for rule in yaml.safe_load(RULES)["groups"][0]["rules"] if "alert" in rule]
+PAGE = (ROOT / "docs" / "monitoring.md").read_text()
+RUNBOOK = (ROOT / "docs" / "runbook.md").read_text()
+ENTRIES = {
+    re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+    for title in re.findall(r"^##+ (.+)", RUNBOOK, re.MULTILINE)
+}
+
+
+def test_promtool_passes_the_rules_and_each_alert_fires_in_a_test():
+    promtool("test", "rules", MONITORING / "alerts.test.yaml")
+    fired = re.findall(r'alertname="(\w+)"', (MONITORING / "alerts.test.yaml").read_text())
+    assert set(fired) == {alert["alert"] for alert in ALERTS}
+
+
+def test_every_condition_has_a_runbook_entry():
+    source = "".join(path.read_text() for path in (ROOT / "autoscaler_adapter").rglob("*.py"))
+    of_cluster = set(re.findall(r'\bCondition\(\s*"(\w+)"', source))
+    assert {"AutoscalerSilent", "ConfigInvalid"} <= of_cluster
+    assert [kind for kind in (*POOL_CONDITIONS, *of_cluster) if kind.lower() not in ENTRIES] == []
+
+
+def test_every_link_into_the_runbook_has_its_entry():
+    links = [alert["annotations"]["runbook_url"].split("docs/runbook.md#")[1] for alert in ALERTS]
+    links += re.findall(r"\]\(#(.+?)\)", RUNBOOK)
+    assert set(links) - ENTRIES == {"{{ $labels.type | toLower }}"}
+
+
+def test_rules_and_dashboard_name_only_metrics_and_conditions_that_exist():
+    text = RULES + (MONITORING / "dashboard.json").read_text()
+    names = {re.sub("_(bucket|count)$", "", name) for name in re.findall(PREFIX + r"(\w+)", text)}
+    assert names == set(FAMILIES)
+    kinds = "|".join(re.findall(r'type[=!~]+"(.+?)"', RULES)).split("|")
+    assert set(kinds) <= set(POOL_CONDITIONS)
+
+
+def test_the_docs_list_exactly_the_metrics_and_the_alerts():
+    rows = dict(re.findall(r"^\| `([a-z_]+)` \|(.*?)\|", PAGE, re.MULTILINE))
+    documented = {name: tuple(re.findall(r"\w+", labels)) for name, labels in rows.items()}
+    assert documented == {name: labels for name, (_, labels, _) in FAMILIES.items()}
+    rows = re.findall(r"^\| `([A-Z]\w+)` \| (\w+)", PAGE, re.MULTILINE)
+    assert {"AutoscalerAdapter" + name: severity for name, severity in rows} == {
+        alert["alert"]: alert["labels"]["severity"] for alert in ALERTS
+    }

@@ -1,0 +1,90 @@
+"""A real Prometheus and its promtool."""
+
+import functools
+import json
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, build_opener
+
+import platformdirs
+import pytest
+
+from tests.support.process import Process, free_port
+
+MONITORING = Path(__file__).parents[2] / "deploy" / "monitoring"
+
+
+def get(address, path, method="GET"):
+    """The status and the body."""
+    opener = build_opener(ProxyHandler({}))
+    try:
+        reply = opener.open(f"http://{address}{path}", b"" if method == "POST" else None, 10)
+    except HTTPError as error:
+        reply = error
+    with reply:
+        return reply.status, reply.read().decode()
+
+
+@functools.cache
+def program(name):
+    """From PATH, or else unpacked from Debian's package, since conda-forge has no promtool."""
+    if found := shutil.which(name):
+        return found
+    home = platformdirs.user_cache_path("autoscaler-adapter", ensure_exists=True) / "prometheus-deb"
+    if not home.exists():
+        if not shutil.which("apt-get"):
+            pytest.skip(f"{name} is not on PATH, and there is no apt-get to fetch it with")
+        _unpack(home)
+    return home / "usr" / "bin" / name
+
+
+def _unpack(home):
+    """It needs no root, and installs nothing."""
+    with tempfile.TemporaryDirectory(dir=home.parent) as scratch:
+        run = functools.partial(subprocess.run, cwd=scratch, check=True)
+        Path(scratch, "lists", "partial").mkdir(parents=True)
+        apt = ["apt-get", "-qq", f"-oDir::State::Lists={scratch}/lists", f"-oDir::Cache={scratch}"]
+        run([*apt, "update"])
+        # From Debian 13 on, promtool is a package of its own.
+        run([*apt, "download", "?or(?exact-name(prometheus),?exact-name(promtool))"])
+        for package in Path(scratch).glob("*.deb"):
+            run(["dpkg-deb", "--extract", package, "root"])
+        with suppress(OSError):  # a parallel test was first
+            Path(scratch, "root").rename(home)
+
+
+def promtool(*arguments, text=None):
+    command = [program("promtool"), *arguments]
+    result = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+class Prometheus(Process):
+    def __init__(self, folder, targets):
+        self.address = f"127.0.0.1:{free_port()}"
+        config = {
+            "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
+            "rule_files": [str(MONITORING / "alerts.yaml")],
+            "scrape_configs": [{"job_name": "adapter", "static_configs": [{"targets": targets}]}],
+        }
+        (folder / "prometheus.yaml").write_text(json.dumps(config))
+        command = [
+            program("prometheus"),
+            f"--config.file={folder / 'prometheus.yaml'}",
+            f"--storage.tsdb.path={folder / 'tsdb'}",
+            f"--web.listen-address={self.address}",
+        ]
+        super().__init__(command, folder / "prometheus.log")
+
+    def api(self, path, **parameters):
+        status, body = get(self.address, f"/api/v1/{path}?{urlencode(parameters)}")
+        assert status == 200, body
+        return json.loads(body)["data"]
+
+    def query(self, expression):
+        return self.api("query", query=expression)["result"]
