@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from tests.support.adapter import Adapter
+from tests.support.sandbox import mounts, only_env, sandbox
 from tests.support.tools import tool
 
 CHECKOUT = Path(__file__).parents[2]
@@ -32,7 +33,6 @@ echo '{"machines": []}'
 """
 
 pytestmark = [
-    pytest.mark.skipif(sys.platform != "linux", reason="needs Linux namespaces"),
     pytest.mark.skipif(UV is None, reason="needs uv, which `make test` installs"),
     pytest.mark.timeout(300),
 ]
@@ -50,28 +50,13 @@ def environment(stage):
     return {"PATH": BASE_PATH} | dict(p.replace("$PATH", BASE_PATH).split("=", 1) for p in pairs)
 
 
-def mounts(option, paths):
-    return [word for path in paths for word in (option, path, path)]
-
-
 def run(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
 
-@pytest.fixture
-def sandbox():
-    command = [tool("bwrap"), "--unshare-user", "--unshare-pid", "--die-with-parent"]
-    command += ["--proc", "/proc", "--dev", "/dev"]
-    command += mounts("--ro-bind-try", ["/usr", "/bin", "/lib", "/lib64", sys.base_prefix])
-    trial = subprocess.run([*command, "/bin/true"], capture_output=True, text=True, check=False)
-    if trial.returncode:
-        pytest.skip(f"this machine allows no sandbox: {trial.stderr.strip()}")
-    return command
-
-
-def build(sandbox, stage, folder):
+def build(stage, folder):
     """Run the build stage, and return the folder that it knows as /app."""
     source, app = folder / "src", folder / "app"
     source.mkdir()
@@ -79,7 +64,7 @@ def build(sandbox, stage, folder):
     sent = (CHECKOUT / "deploy/Dockerfile.dockerignore").read_text().splitlines()
     cache = run(UV, "cache", "dir").strip()
     # The installer keeps this user's settings and cache.
-    command = [*sandbox, *mounts("--ro-bind-try", ["/etc", "/run", Path.home()]), "--tmpfs", "/tmp"]
+    command = [*sandbox(), *mounts("--ro-bind-try", ["/etc", "/run", Path.home()])]
     command += [*mounts("--bind-try", [cache]), "--ro-bind", UV, "/tools/uv", "--bind", app, "/app"]
     workdir = dict(stage)["WORKDIR"]
     command += ["--bind", source, workdir, "--chdir", workdir]
@@ -97,13 +82,11 @@ def build(sandbox, stage, folder):
     return app
 
 
-def test_the_image_serves_unprivileged_and_read_only_and_reaps_orphans(
-    sandbox, mongo, database, tmp_path
-):
+def test_the_image_serves_unprivileged_and_read_only_and_reaps_orphans(mongo, database, tmp_path):
     builder, final = stages()
     image, env = dict(final), environment(final)
     assert image["COPY"] == "--from=build /app /app"
-    app, scratch = build(sandbox, builder, tmp_path), tmp_path / "tmp"
+    app, scratch = build(builder, tmp_path), tmp_path / "tmp"
     scratch.mkdir()
     adapter = Adapter(
         tmp_path,
@@ -115,8 +98,8 @@ def test_the_image_serves_unprivileged_and_read_only_and_reaps_orphans(
     (tmp_path / "probe.sh").write_text(PROBE)
 
     uid, gid = image["USER"].split(":")
-    container = [*sandbox, "--uid", uid, "--gid", gid, "--cap-drop", "ALL", "--as-pid-1"]
-    container += ["--clearenv", *(word for pair in env.items() for word in ("--setenv", *pair))]
+    container = [*sandbox(), "--uid", uid, "--gid", gid, "--cap-drop", "ALL", "--as-pid-1"]
+    container += only_env(env)
     container += ["--ro-bind", app, "/app", "--ro-bind", tool("tini"), "/tools/tini"]
     container += ["--ro-bind", adapter.config_path, env["AUTOSCALER_ADAPTER_CONFIG"]]
     container += ["--ro-bind", tmp_path / "probe.sh", "/probe.sh"]

@@ -1,0 +1,80 @@
+"""Stands in for the kubelet that would run the installed chart's Deployments."""
+
+import base64
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from tests.support import chart
+from tests.support.sandbox import mounts, only_env, sandbox
+
+HOST = f"{chart.RELEASE}.{chart.NAMESPACE}.svc"
+CORE = f"/api/v1/namespaces/{chart.NAMESPACE}"
+CODE = [sys.prefix, Path(__file__).parents[2] / "autoscaler_adapter"]
+
+
+class Pod:
+    """A Deployment's first container, with its own arguments, environment, volumes and token.
+
+    `addresses` maps each address that the chart uses to one on loopback.
+    """
+
+    def __init__(self, kube, name, folder, addresses):
+        self._kube = kube
+        self._addresses = addresses
+        self.folder = folder / name
+        path = f"/apis/apps/v1/namespaces/{chart.NAMESPACE}/deployments/{name}"
+        self._spec = chart.pod(kube.request("GET", path))
+        self._container = self._spec["containers"][0]
+
+    def command(self, program):
+        """Runs `program` in place of the image's."""
+        user = self._spec["securityContext"]
+        command = [*sandbox(), "--uid", str(user["runAsUser"]), "--gid", str(user["runAsGroup"])]
+        volumes = {volume["name"]: volume for volume in self._spec["volumes"]}
+        for mount in self._container["volumeMounts"]:
+            option = "--ro-bind" if mount.get("readOnly") else "--bind"
+            command += [option, self._volume(volumes[mount["name"]]), mount["mountPath"]]
+        command += ["--ro-bind", self._account(), "/var/run/secrets/kubernetes.io/serviceaccount"]
+        (self.folder / "hosts").write_text(f"127.0.0.1 localhost {HOST}\n")
+        command += ["--ro-bind", self.folder / "hosts", "/etc/hosts"]
+        command += [*mounts("--ro-bind", [program, *CODE]), "--remount-ro", "/", "--chdir", "/"]
+        return [*command, *only_env(self._env()), program, *map(self._map, self._container["args"])]
+
+    def _map(self, text):
+        for theirs, ours in self._addresses.items():
+            text = text.replace(theirs, ours)
+        assert "0.0.0.0" not in text, "the chart has an address that is not mapped to loopback"
+        return text
+
+    def _volume(self, volume):
+        manifest = {"kind": "ConfigMap", "data": {}}
+        if secret := volume.get("secret"):
+            manifest = self._kube.request("GET", f"{CORE}/secrets/{secret['secretName']}")
+        elif config_map := volume.get("configMap"):
+            data = self._kube.request("GET", f"{CORE}/configmaps/{config_map['name']}")["data"]
+            manifest["data"] = {name: self._map(text) for name, text in data.items()}
+        return chart.write_files(manifest, self.folder / volume["name"])
+
+    def _account(self):
+        path = f"{CORE}/serviceaccounts/{self._spec['serviceAccountName']}/token"
+        data = {
+            "token": self._kube.request("POST", path, {"spec": {}})["status"]["token"],
+            "ca.crt": self._kube.ca_path.read_text(),
+            "namespace": chart.NAMESPACE,
+        }
+        return chart.write_files({"kind": "ConfigMap", "data": data}, self.folder / "account")
+
+    def _env(self):
+        server = urlsplit(self._kube.url)
+        env = {
+            "KUBERNETES_SERVICE_HOST": server.hostname,
+            "KUBERNETES_SERVICE_PORT": str(server.port),
+        }
+        for variable in self._container.get("env", ()):
+            if source := variable.get("valueFrom", {}).get("secretKeyRef"):
+                data = self._kube.request("GET", f"{CORE}/secrets/{source['name']}")["data"]
+                env[variable["name"]] = base64.b64decode(data[source["key"]]).decode()
+            else:
+                env[variable["name"]] = variable["value"]
+        return env
