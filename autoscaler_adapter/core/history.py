@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from autoscaler_adapter.core.faults import RefusedError
+from autoscaler_adapter.core.machine import Gone
 from autoscaler_adapter.core.pool import Change, Decision, Pool
 from autoscaler_adapter.core.text import clip
 
@@ -86,9 +87,9 @@ def decide(pool: Pool, decisions: Sequence[Decision], actor: str, now: float) ->
 def _step(
     before: Pool, after: Pool, change: Change, actor: str, now: float, outcome: Outcome
 ) -> Step:
-    touched = (
-        *(Touched(g.name, "gone", g.provider_id, g.backend_name) for g in change.gone),
-        *(Touched(m.name, m.phase, m.provider_id, m.backend_name) for m in change.put),
+    touched = tuple(
+        Touched(m.name, "gone" if isinstance(m, Gone) else m.phase, m.provider_id, m.backend_name)
+        for m in (*change.gone, *change.put, *change.about)
     )
     detail, totals = clip(change.detail), (Totals.of(before), Totals.of(after))
     return Step(

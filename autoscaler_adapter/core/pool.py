@@ -70,6 +70,7 @@ class Change:
     gone: tuple[Gone, ...] = ()
     facts: Facts | None = None
     rewrite: bool = False  # `put` replaces every record; with no facts either, the pool goes
+    about: tuple[Machine | Gone, ...] = ()  # unchanged, but history finds the entry by them too
 
     @property
     def has_effect(self) -> bool:

@@ -92,23 +92,15 @@ def chore_for(
 
 
 def record_chores(pool: Pool, now: float, *, done: Sequence[Chore]) -> Change | None:
-    """Tell history. It finds an entry by the records written, so they are written as they are."""
     if not pool.offered:
         return None  # forgotten since
     notes = []
-    put: dict[str, Machine] = {}
-    gone: dict[str, Gone] = {}
     if deleted := [chore for chore in done if isinstance(chore, Delete)]:
         notes.append(f"deleted the Node of a gone machine: {some([c.node.name for c in deleted])}")
     if filled := [f"{c.machine.provider_id} on {c.node.name}" for c in done if isinstance(c, Fill)]:
         notes.append(f"filled in the Node's providerID: {some(filled)}")
-    for chore in () if pool.damage else done:
-        name = chore.gone.name if isinstance(chore, Delete) else chore.machine.name
-        if machine := pool.machines.by_name.get(name):
-            put[name] = machine
-        elif (last := pool.gone.with_name(name, now)) and _is_latest(pool, last, now):
-            gone[last.name] = last
-    return Change("node", "; ".join(notes), tuple(put.values()), tuple(gone.values()))
+    about = tuple(chore.gone if isinstance(chore, Delete) else chore.machine for chore in done)
+    return Change("node", "; ".join(notes), about=about)
 
 
 def misjudged(pool: Pool, census: Census | None, now: float) -> list[Machine]:
@@ -159,11 +151,6 @@ def _is_dead(node: Node, gone: Gone, now: float, *, name_reused: bool) -> bool:
     # Ready may be only its last word. It may also be a newcomer's kubelet that took the Node over.
     just_named = gone.reason is Reason.NAMED and now - gone.at < _SETTLES_WITHIN
     return just_named and by_id and not name_reused
-
-
-def _is_latest(pool: Pool, gone: Gone, now: float) -> bool:
-    """Writing an earlier holder of a providerID again would make it the one remembered."""
-    return pool.gone.with_provider_id(gone.provider_id, now) in (None, gone)
 
 
 def _overdue(machine: Machine, now: float) -> bool:

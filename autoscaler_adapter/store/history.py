@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pymongo import InsertOne, UpdateOne
 
@@ -27,7 +28,7 @@ async def append(
             writes.append(InsertOne({"_id": f"{commit}.{applied}", **document}))
             applied += 1
         else:
-            alike = repr((database.cluster, entry.pool, entry.actor, entry.detail, entry.after))
+            alike = f"{database.cluster} {replace(entry, at=0)}"
             fold = {"_id": hashlib.sha256(alike.encode()).hexdigest()}
             writes.append(UpdateOne(fold, {"$set": document, "$inc": {"repeats": 1}}, upsert=True))
     await database.history.bulk_write(writes, session=session)
