@@ -72,7 +72,7 @@ class MongoPod:
 
 @pytest.fixture(scope="module")
 def bundled(tmp_path_factory):
-    """The default replica set's pods, and the URI that the adapter is given."""
+    """The default replica set's pods, the adapter's URI, and an adapter started along with them."""
     folder = tmp_path_factory.mktemp("mongodb")
     manifests = render({"tls": {"source": "existing"}})
     credentials = write_files(find(manifests, "Secret", "-mongodb"), folder / "credentials")
@@ -85,17 +85,20 @@ def bundled(tmp_path_factory):
     }
     pods = [MongoPod(spec, host.split(".")[0], folder, port, moves) for host, port in ports.items()]
     uri = yaml.safe_load(find(manifests, "ConfigMap")["data"]["adapter.yaml"])["mongo"]["uri"]
+    uri = moved(uri, moves)
+    adapter = Adapter(folder, {"general": {"min": 2}}, mongo={"uri": uri})
     with contextlib.ExitStack() as running:
+        running.callback(adapter.spawn().kill)
         for each in pods:
             running.callback(each.destroy)
             each.start()
         for each in pods:
             each.wait_ready()
-        yield pods, moved(uri, moves)
+        yield pods, uri, adapter
 
 
 def test_mongodb_lets_the_adapter_into_its_own_database_and_nobody_else(bundled):
-    pods, uri = bundled
+    pods, uri, _ = bundled
     with pymongo.MongoClient(uri) as client:
         assert len(client.admin.command("hello")["hosts"]) == 3
         client.autoscaler.probe.insert_one({})
@@ -109,20 +112,10 @@ def test_mongodb_lets_the_adapter_into_its_own_database_and_nobody_else(bundled)
             stranger.autoscaler.probe.find_one()
 
 
-def test_the_adapter_raises_a_pool_with_the_rights_that_it_is_given(bundled, tmp_path):
-    _, uri = bundled
-    adapter = Adapter(tmp_path, {"general": {"min": 2}}, mongo={"uri": uri})
-    with contextlib.ExitStack() as running, pymongo.MongoClient(uri) as client:
-        running.callback(adapter.kill)
-        adapter.start()
-        machines = client.autoscaler.machines
-        adapter.until(lambda: machines.count_documents({"phase": "running"}) == 2)
-
-
 async def test_those_rights_are_enough_to_end_the_transaction_of_a_dead_replica(
     bundled, monkeypatch
 ):
-    _, uri = bundled
+    _, uri, _ = bundled
     monkeypatch.setattr("autoscaler_adapter.store.database._ORPHANED_AFTER", -1)
     with (
         contextlib.closing(Database(uri, "autoscaler", "test")) as survivor,
@@ -139,7 +132,7 @@ async def test_those_rights_are_enough_to_end_the_transaction_of_a_dead_replica(
 
 
 def test_a_first_member_that_lost_its_volume_rejoins_with_the_data(bundled):
-    (first, *_), uri = bundled
+    (first, *_), uri, _ = bundled
     with pymongo.MongoClient(uri, w=3) as client:
         client.autoscaler.kept.insert_one({"_id": "before"})
     initiations = first.mongod.log().count("replSetInitiate admin command received")
@@ -158,6 +151,13 @@ def test_a_first_member_that_lost_its_volume_rejoins_with_the_data(bundled):
 
         until(has_the_data, 60)
     assert first.mongod.log().count("replSetInitiate admin command received") == initiations
+
+
+def test_an_adapter_that_started_before_its_user_existed_raises_a_pool(bundled):
+    _, uri, adapter = bundled
+    with pymongo.MongoClient(uri) as client:
+        machines = client.autoscaler.machines
+        adapter.until(lambda: machines.count_documents({"phase": "running"}) == 2, 60)
 
 
 def test_the_autoscalers_liveness_fails_from_a_renewal_until_its_next_start(tmp_path):
