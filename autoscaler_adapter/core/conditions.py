@@ -48,7 +48,7 @@ def conditions(pool: Pool, spec: PoolSpec | None, now: float) -> list[Condition]
     if spec is not None:
         found.update(_of_backend(pool, spec, now))
         found.update(_of_calls(pool))
-        found.update(_of_machines(pool))
+        found.update(_of_machines(pool, spec))
     return [Condition(kind, clip(found[kind])) for kind in POOL_CONDITIONS if kind in found]
 
 
@@ -133,13 +133,13 @@ def _of_calls(pool: Pool) -> Iterator[tuple[str, str]]:
         yield kind, f"{latest.error} ({_names(machines)})"
 
 
-def _of_machines(pool: Pool) -> Iterator[tuple[str, str]]:
+def _of_machines(pool: Pool, spec: PoolSpec) -> Iterator[tuple[str, str]]:
     wanted = [machine for machine in pool.machines.unsettled if machine.wanted]
-    if odd := sorted(f"{m.name} is {m.odd_state}" for m in wanted if m.odd_state):
-        yield (
-            "NotRunning",
-            f"{some(odd)}; it still counts, so mend it or `remove` it",
-        )
+    odd = [f"{m.name} is {m.odd_state}" for m in wanted if m.odd_state]
+    if pool.paused(spec):  # elsewhere a missing machine is soon replaced
+        odd += [f"{m.name} is missing" for m in wanted if m.missing_since is not None]
+    if odd:
+        yield "NotRunning", f"{some(sorted(odd))}; it still counts, so mend it or `remove` it"
     if mismatched := sorted(
         f"the Node {m.node_name} has {m.sighting.provider_id!r} "
         f"where the backend lists {instance_id(pool.name, m)!r}"

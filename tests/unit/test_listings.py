@@ -60,6 +60,15 @@ def test_a_missing_machine_is_replaced_under_a_new_name_after_lost_after_and_two
     assert [call.verb for call in story.due()] == [Verb.CREATE]
 
 
+def test_a_paused_pool_shows_a_missing_machine_and_does_not_replace_it():
+    story = Story("a")
+    story.configure(paused=True)
+    story.lists()
+    story.after(3600).lists()
+    assert story.names(Phase.RUNNING) == ["a"]
+    assert "a is missing" in story.conditions["NotRunning"]
+
+
 def test_a_machine_lost_above_max_is_not_replaced():
     story = Story("a", "b", max=1)
     story.lists("b")
