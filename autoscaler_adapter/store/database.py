@@ -71,6 +71,7 @@ class Database:
             self.root = self._client[name]
         except (PyMongoError, ValueError, OSError) as error:
             raise AdapterError(f"cannot use mongo.uri ({mask(str(error))}); correct it") from None
+        self._idle_sessions: list[Session] = []
         self.pools = self.root.pools
         self.machines = self.root.machines
         self.gone = self.root.gone
@@ -121,25 +122,36 @@ class Database:
 
         Run it in a task that nobody cancels: Motor's thread would go on using the session.
         """
-        with within(deadline - time.monotonic()):
-            session = await self._client.start_session()
+        session = None
         committing = False
         try:
             with within(deadline - time.monotonic()):
+                session = await self._session()
                 session.start_transaction(
                     ReadConcern("snapshot"), WriteConcern("majority"), ReadPreference.PRIMARY
                 )
                 yield session
                 committing = True
                 await session.commit_transaction()
-                committing = False
-        finally:
-            # Under an expired deadline an abort is never sent, and the locks would stay.
+        except BaseException:
+            if session:
+                await self._discard(session, kill=committing)
+            raise
+        self._idle_sessions.append(session)
+
+    async def _session(self) -> Session:
+        """Starting and ending one each cost a trip to Motor's threads, so they are reused."""
+        if self._idle_sessions:
+            return self._idle_sessions.pop()
+        return await self._client.start_session(causal_consistency=False)
+
+    async def _discard(self, session: Session, *, kill: bool) -> None:
+        """With time of its own: under an expired deadline no abort is sent, and the locks stay."""
+        if kill:  # once it has tried to commit, PyMongo no longer aborts
             with suppress(UnavailableError), within(_CLEANUP_TIMEOUT):
-                if committing:
-                    await self._client.admin.command("killSessions", [session.session_id])
-            with suppress(UnavailableError), within(_CLEANUP_TIMEOUT):
-                await session.end_session()
+                await self._client.admin.command("killSessions", [session.session_id])
+        with suppress(UnavailableError), within(_CLEANUP_TIMEOUT):
+            await session.end_session()
 
     async def end_orphans(self) -> None:
         """Abort the transactions of dead or frozen replicas, whose locks last over a minute.

@@ -3,7 +3,8 @@
 import asyncio
 import secrets
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from pymongo.errors import DuplicateKeyError
 
@@ -31,8 +32,7 @@ class Lease:
         self._held_until = 0.0
         self._timeout = min(duration / 3, TIMEOUT)
         self._lost = asyncio.Event()
-        # Fenced commits and renewals all write one document; in turn, they never conflict.
-        self.turn = asyncio.Lock()
+        self._line, self._writing = asyncio.Lock(), asyncio.Lock()
 
     @property
     def remaining(self) -> float:
@@ -67,11 +67,20 @@ class Lease:
         return await self._extend(free, {"$set": term}, self._timeout)
 
     async def renew(self) -> None:
-        async with self.turn:
+        async with self._writing:
             self.require()
             if not await self._extend(self._ours, {}, min(self.remaining, self._timeout)):
                 self._lost.set()
         self.require()
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """Hold it for the whole of a fenced transaction: any two that overlap would conflict.
+
+        A renewal skips the line, so it waits for one transaction at most.
+        """
+        async with self._line, self._writing:
+            yield
 
     async def fence(self, session: Session) -> None:
         """Make a transaction conflict with any takeover. A read would not."""
@@ -86,7 +95,7 @@ class Lease:
         held = self.remaining
         self._lost.set()
         if held:
-            async with self.turn:
+            async with self._writing:
                 with within(min(held, 2.0)):
                     free = {"$set": {"token": "", "durationMs": 0}}
                     await self._database.leases.update_one(self._ours, free)

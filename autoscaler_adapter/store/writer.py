@@ -11,7 +11,7 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 import structlog
@@ -31,8 +31,6 @@ from autoscaler_adapter.store.tasks import Tasks
 _BACKOFF = Backoff(first=0.004, longest=0.2)
 _LOOK_FOR_ORPHANS_AFTER = 6  # failures, about a quarter of a second
 _STAMPS_KEPT = 16
-# Fenced transactions commit in turn. If hundreds were open, all would wait past their deadlines.
-_FENCED_AT_ONCE = 4
 
 log = structlog.get_logger()
 
@@ -60,7 +58,6 @@ class Writer:
         self._snapshot = snapshot
         self._tasks = tasks
         self._queues: dict[str, deque[Request]] = {}
-        self._fenced = asyncio.Semaphore(_FENCED_AT_ONCE)
 
     async def write(self, pool: str, request: Request) -> Verdict:
         if pool not in self._queues:
@@ -124,8 +121,7 @@ class Writer:
         if not in_doubt and not commit.steps and all(r.fence for r in attempt.verdicts):
             return attempt
         async with (
-            self._fenced if attempt.fence else nullcontext(),
-            AsyncExitStack() as turn,
+            attempt.fence.turn() if attempt.fence else nullcontext(),
             self._database.transaction(deadline) as session,
         ):
             # In the same snapshot as the write below, which an earlier attempt conflicts with.
@@ -135,7 +131,6 @@ class Writer:
             if not earlier:
                 await write(self._database, session, commit)
                 if attempt.fence:
-                    await turn.enter_async_context(attempt.fence.turn)
                     await attempt.fence.fence(session)
                 if commit.moves and commit.steps:
                     in_doubt[commit.id] = attempt
