@@ -42,38 +42,38 @@ class Commit:
         return bool(effects) and effects[-1].erases
 
 
-async def write(database: Database, session: Session, commit: Commit) -> None:
-    await _write_pool(database, session, commit)
-    await _write_machines(database, session, commit)
+def write(database: Database, session: Session, commit: Commit) -> None:
+    _write_pool(database, session, commit)
+    _write_machines(database, session, commit)
     if commit.steps:
         entries = [step.entry for step in commit.steps]
-        await history.append(database, session, commit.pool, entries, commit.id)
+        history.append(database, session, commit.pool, entries, commit.id)
 
 
-async def _write_pool(database: Database, session: Session, commit: Commit) -> None:
+def _write_pool(database: Database, session: Session, commit: Commit) -> None:
     """Every writer changes this document, so of two that start from one state, one fails."""
-    pools, key = database.pools, {"_id": database.key(commit.pool.name)}
+    pools, key = database.blocking.pools, {"_id": database.key(commit.pool.name)}
     if not commit.moves:
-        stored = await pools.find_one(key, ["revision", "stamp"], session=session)
+        stored = pools.find_one(key, ["revision", "stamp"], session=session)
         if (head_of(stored) if stored else None) != commit.expected:
             raise StaleError
         return
     document = key | pool_document(database.cluster, commit.pool)
     if commit.expected is None:
         try:
-            await pools.insert_one(document, session=session)
+            pools.insert_one(document, session=session)
         except DuplicateKeyError:
             raise StaleError from None
     else:
         revision, stamp = commit.expected
         unchanged = key | {"revision": {"$eq": revision}, "stamp": {"$eq": stamp}}
-        if not (await pools.replace_one(unchanged, document, session=session)).matched_count:
+        if not pools.replace_one(unchanged, document, session=session).matched_count:
             raise StaleError
     if commit.erases:
-        await pools.delete_one(key, session=session)
+        pools.delete_one(key, session=session)
 
 
-async def _write_machines(database: Database, session: Session, commit: Commit) -> None:
+def _write_machines(database: Database, session: Session, commit: Commit) -> None:
     pool, changes = commit.pool, [step.change for step in commit.steps]
     scope = {"cluster": database.cluster, "pool": pool.name}
 
@@ -92,9 +92,9 @@ async def _write_machines(database: Database, session: Session, commit: Commit) 
         writes.append(DeleteMany({"_id": {"$in": [database.key(pool.name, g.name) for g in gone]}}))
     writes += map(upsert, MACHINES.encode(live))
     if writes:
-        await database.machines.bulk_write(writes, session=session)
+        database.blocking.machines.bulk_write(writes, session=session)
     if commit.erases:
-        await database.gone.delete_many(scope, session=session)
+        database.blocking.gone.delete_many(scope, session=session)
     elif gone:
         remembered = [upsert(d, storedAt=stored_at(d["at"])) for d in GONE.encode(gone)]
-        await database.gone.bulk_write(remembered, session=session)
+        database.blocking.gone.bulk_write(remembered, session=session)

@@ -1,15 +1,19 @@
 """The connection to MongoDB: collections, deadlines and transactions."""
 
+import asyncio
 import atexit
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import pymongo
 import structlog
-from motor.motor_asyncio import AsyncIOMotorClient, AsyncIOMotorClientSession
+from motor.motor_asyncio import AsyncIOMotorClient
 from pymongo import IndexModel, ReadPreference, WriteConcern
+from pymongo.client_session import ClientSession
 from pymongo.errors import PyMongoError
 from pymongo.read_concern import ReadConcern
 from pymongo.synchronous import monitor
@@ -20,12 +24,14 @@ from autoscaler_adapter.core.text import clip
 from autoscaler_adapter.telemetry import mask
 
 Document = dict[str, Any]
-Session = AsyncIOMotorClientSession
+Session = ClientSession
+_T = TypeVar("_T")
 
 TIMEOUT = 10.0
 """For work that no caller is waiting on."""
 
 _HISTORY_KEPT = 90 * 24 * 3600
+_TRANSACTIONS_AT_ONCE = 32
 _CLEANUP_TIMEOUT = 1.0
 # A live replica is between two statements of a transaction for milliseconds.
 _ORPHANED_AFTER = 1.0
@@ -71,7 +77,8 @@ class Database:
             self.root = self._client[name]
         except (PyMongoError, ValueError, OSError) as error:
             raise AdapterError(f"cannot use mongo.uri ({mask(str(error))}); correct it") from None
-        self._idle_sessions: list[Session] = []
+        self.blocking: pymongo.database.Database[Document] = self.root.delegate
+        self._threads = ThreadPoolExecutor(_TRANSACTIONS_AT_ONCE, "transaction")
         self.pools = self.root.pools
         self.machines = self.root.machines
         self.gone = self.root.gone
@@ -116,42 +123,37 @@ class Database:
                 ]
             )
 
-    @asynccontextmanager
-    async def transaction(self, deadline: float) -> AsyncIterator[Session]:
-        """One attempt, committed when the block ends. If it raises, it may yet have committed.
+    async def transact(self, deadline: float, body: Callable[[Session], _T]) -> _T:
+        """One attempt at a transaction. If it raises, it may yet have committed.
 
-        Run it in a task that nobody cancels: Motor's thread would go on using the session.
+        `body` runs on a thread and uses `blocking`. Awaiting Motor for each statement would add a
+        trip to its threads each time, and hold the locks for as long as the event loop is busy.
         """
-        session = None
-        committing = False
+        run = partial(self._transact, deadline, body)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, run)
+
+    def _transact(self, deadline: float, body: Callable[[Session], _T]) -> _T:
+        client = self.blocking.client
+        with within(deadline - time.monotonic()):
+            session = client.start_session()
+        in_doubt = False
         try:
             with within(deadline - time.monotonic()):
-                session = await self._session()
                 session.start_transaction(
                     ReadConcern("snapshot"), WriteConcern("majority"), ReadPreference.PRIMARY
                 )
-                yield session
-                committing = True
-                await session.commit_transaction()
-        except BaseException:
-            if session:
-                await self._discard(session, kill=committing)
-            raise
-        self._idle_sessions.append(session)
-
-    async def _session(self) -> Session:
-        """Starting and ending one each cost a trip to Motor's threads, so they are reused."""
-        if self._idle_sessions:
-            return self._idle_sessions.pop()
-        return await self._client.start_session(causal_consistency=False)
-
-    async def _discard(self, session: Session, *, kill: bool) -> None:
-        """With time of its own: under an expired deadline no abort is sent, and the locks stay."""
-        if kill:  # once it has tried to commit, PyMongo no longer aborts
+                result = body(session)
+                in_doubt = True
+                session.commit_transaction()
+                in_doubt = False
+                return result
+        finally:
+            # With time of its own: under an expired deadline no abort is sent, and the locks stay.
+            if in_doubt:  # once it has tried to commit, PyMongo no longer aborts
+                with suppress(UnavailableError), within(_CLEANUP_TIMEOUT):
+                    client.admin.command("killSessions", [session.session_id])
             with suppress(UnavailableError), within(_CLEANUP_TIMEOUT):
-                await self._client.admin.command("killSessions", [session.session_id])
-        with suppress(UnavailableError), within(_CLEANUP_TIMEOUT):
-            await session.end_session()
+                session.end_session()
 
     async def end_orphans(self) -> None:
         """Abort the transactions of dead or frozen replicas, whose locks last over a minute.

@@ -14,7 +14,7 @@ from autoscaler_adapter.store.documents import ENTRIES, stored_at
 from autoscaler_adapter.telemetry import mask
 
 
-async def append(
+def append(
     database: Database, session: Session, pool: Pool, entries: Sequence[Entry], commit: str
 ) -> None:
     """Entries that changed nothing are folded, for as long as the pool's totals stay the same."""
@@ -31,13 +31,13 @@ async def append(
             alike = f"{database.cluster} {replace(entry, at=0)}"
             fold = {"_id": hashlib.sha256(alike.encode()).hexdigest()}
             writes.append(UpdateOne(fold, {"$set": document, "$inc": {"repeats": 1}}, upsert=True))
-    await database.history.bulk_write(writes, session=session)
+    database.blocking.history.bulk_write(writes, session=session)
 
 
-async def committed(database: Database, session: Session, commits: Sequence[str]) -> str | None:
+def committed(database: Database, session: Session, commits: Sequence[str]) -> str | None:
     """Which of these commits took place. At most one can have."""
     first_entries = [f"{commit}.0" for commit in commits]
-    found = await database.history.find_one({"_id": {"$in": first_entries}}, [], session=session)
+    found = database.blocking.history.find_one({"_id": {"$in": first_entries}}, [], session=session)
     return found["_id"].removesuffix(".0") if found else None
 
 

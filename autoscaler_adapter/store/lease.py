@@ -80,15 +80,18 @@ class Lease:
         A renewal skips the line, so it waits for one transaction at most.
         """
         async with self._line, self._writing:
-            yield
+            try:
+                yield
+            except LeaseLostError:
+                self._lost.set()
+                raise
 
-    async def fence(self, session: Session) -> None:
+    def fence(self, session: Session) -> None:
         """Make a transaction conflict with any takeover. A read would not."""
         self.require()
-        update = {"$inc": {"writes": 1}}
-        result = await self._database.leases.update_one(self._ours, update, session=session)
-        if not result.matched_count:
-            self._lost.set()
+        leases, update = self._database.blocking.leases, {"$inc": {"writes": 1}}
+        if not leases.update_one(self._ours, update, session=session).matched_count:
+            raise LeaseLostError
         self.require()
 
     async def release(self) -> None:

@@ -4,10 +4,11 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 from autoscaler_adapter.core.faults import UnavailableError
 from autoscaler_adapter.core.pool import Pool
-from autoscaler_adapter.store.database import TIMEOUT, Database, Document, within
+from autoscaler_adapter.store.database import TIMEOUT, Database, Session, within
 from autoscaler_adapter.store.documents import Head, descends_from, head_of, read_pool
 from autoscaler_adapter.store.tasks import Tasks
 
@@ -84,25 +85,32 @@ class Snapshot:
 
     async def load(self, name: str, deadline: float, *, whole: bool = False) -> None:
         """Read what has changed, if that can be told, or else all of it. Hold the pool's lock."""
-        database, base = self._database, self.get(name)
-        scope: Document = {"cluster": database.cluster, "pool": name}
-        async with database.transaction(deadline) as session:
-            document = await database.pools.find_one({"_id": database.key(name)}, session=session)
-            if not whole and document and head_of(document) == self.heads.get(name):
-                return
-            if not whole and document and descends_from(document, base):
-                scope["revision"] = {"$gt": base.revision}
-            else:
-                base = Pool(name)
-            machines, gone = [
-                await records.find(scope, session=session, batch_size=_BATCH).to_list(None)
-                for records in (database.machines, database.gone)
-            ]
-        if document is None and not machines:
-            self.publish(name, None, None)
-            return
-        pool = await asyncio.to_thread(read_pool, base, document, machines, gone)
-        if pool.damage and base.stamps:
-            await self.load(name, deadline, whole=True)
-        else:
-            self.publish(name, pool, head_of(document) if document else None)
+        base = None if whole else self.pools.get(name)
+        read = partial(self._read, name, base, self.heads.get(name))
+        pool, head = await self._database.transact(deadline, read)
+        if base is None or pool is not base:
+            self.publish(name, pool, head)
+
+    def _read(
+        self, name: str, base: Pool | None, known: Head | None, session: Session
+    ) -> tuple[Pool | None, Head | None]:
+        stored, key = self._database.blocking, {"_id": self._database.key(name)}
+        document = stored.pools.find_one(key, session=session)
+        head = head_of(document) if document else None
+
+        def on_top_of(pool: Pool, **only: object) -> Pool | None:
+            scope = {"cluster": self._database.cluster, "pool": name, **only}
+            machines, gone = (
+                records.find(scope, session=session, batch_size=_BATCH).to_list()
+                for records in (stored.machines, stored.gone)
+            )
+            return read_pool(pool, document, machines, gone) if document or machines else None
+
+        if base and document:
+            if head == known:
+                return base, head
+            if descends_from(document, base):
+                caught_up = on_top_of(base, revision={"$gt": base.revision})
+                if caught_up and not caught_up.damage:
+                    return caught_up, head
+        return on_top_of(Pool(name)), head

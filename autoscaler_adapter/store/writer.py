@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import structlog
 
@@ -23,7 +24,7 @@ from autoscaler_adapter.core.limits import MACHINES_PER_WRITE
 from autoscaler_adapter.core.pool import Decision
 from autoscaler_adapter.store import history
 from autoscaler_adapter.store.commit import Commit, StaleError, write
-from autoscaler_adapter.store.database import Database
+from autoscaler_adapter.store.database import Database, Session
 from autoscaler_adapter.store.lease import Lease, LeaseLostError
 from autoscaler_adapter.store.snapshot import Snapshot
 from autoscaler_adapter.store.tasks import Tasks
@@ -120,20 +121,10 @@ class Writer:
         # The reconciler looks again at every change, so its "nothing to do" needs no check.
         if not in_doubt and not commit.steps and all(r.fence for r in attempt.verdicts):
             return attempt
-        async with (
-            attempt.fence.turn() if attempt.fence else nullcontext(),
-            self._database.transaction(deadline) as session,
-        ):
-            # In the same snapshot as the write below, which an earlier attempt conflicts with.
-            earlier = None
-            if in_doubt:
-                earlier = await history.committed(self._database, session, [*in_doubt])
-            if not earlier:
-                await write(self._database, session, commit)
-                if attempt.fence:
-                    await attempt.fence.fence(session)
-                if commit.moves and commit.steps:
-                    in_doubt[commit.id] = attempt
+        async with attempt.fence.turn() if attempt.fence else nullcontext():
+            earlier = await self._database.transact(
+                deadline, partial(self._send, attempt, in_doubt)
+            )
         if earlier:
             await self._snapshot.load(pool, deadline)
             return in_doubt[earlier]
@@ -142,6 +133,21 @@ class Writer:
         elif commit.moves:
             self._snapshot.publish(pool, commit.pool, (commit.pool.revision, commit.id))
         return attempt
+
+    def _send(
+        self, attempt: _Attempt, in_doubt: dict[str, _Attempt], session: Session
+    ) -> str | None:
+        """Write `attempt`, or return the id of an earlier one that turns out to have committed."""
+        commit = attempt.commit
+        # In the same snapshot as the write below, which an earlier attempt conflicts with.
+        if in_doubt and (earlier := history.committed(self._database, session, [*in_doubt])):
+            return earlier
+        write(self._database, session, commit)
+        if attempt.fence:
+            attempt.fence.fence(session)
+        if commit.moves and commit.steps:
+            in_doubt[commit.id] = attempt
+        return None
 
     async def _plan(self, name: str, queue: deque[Request], *, settle_doubt: bool) -> _Attempt:
         base = pool = self._snapshot.get(name)
