@@ -10,7 +10,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc --proto_path=$(PB)=proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/*.proto
 
-.PHONY: help run test lint format test-cluster soak record proto
+.PHONY: help run test lint format test-cluster soak bench record proto
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -45,6 +45,9 @@ test-cluster: $(VENV) ## Test against the real autoscalers in CLUSTER_AUTOSCALER
 soak: $(VENV) ## Run the state machine, the property tests and the fault storms for long
 	$(BIN)/pytest -n 2 --hypothesis-profile=soak --timeout=0 tests/model tests/unit
 	$(BIN)/pytest -m soak --timeout=0 tests/faults
+
+bench: $(VENV) ## Measure speed and memory; ONLY="reads idle" picks benchmarks
+	$(BIN)/python -m tests.benchmarks $(ONLY)
 
 record: $(VENV) ## Record those autoscalers' requests again, for the replay test
 	RECORD_TO=tests/contract/recorded $(BIN)/pytest tests/cluster/test_recording.py

@@ -1,4 +1,4 @@
-"""Work on MongoDB that must not be cancelled half-way."""
+"""Work that must not be cancelled half-way: a transaction goes on even if nobody awaits it."""
 
 import asyncio
 from collections.abc import Coroutine

@@ -1,0 +1,79 @@
+"""The server that the adapter is measured against. Each call does only what cannot be avoided.
+
+Run as: baseline.py ADDRESS MONGO_URI DATABASE
+"""
+
+import secrets
+import sys
+import time
+
+import grpc
+import uvloop
+from motor.motor_asyncio import AsyncIOMotorClient
+from pymongo import WriteConcern
+from pymongo.read_concern import ReadConcern
+
+SERVICE = "clusterautoscaler.cloudprovider.v1.externalgrpc.CloudProvider"
+
+
+async def main(address, uri, name):
+    client = AsyncIOMotorClient(uri, w="majority", readConcernLevel="majority")
+    real, scratch = client[name], client[f"{name}_bare"]
+    ready = b""
+    samples = {}
+    session = await client.start_session()
+
+    async def nothing(request, context):
+        return b""
+
+    async def keep_bytes(request, context):
+        nonlocal ready
+        ready = request
+        return b""
+
+    async def ready_bytes(request, context):
+        return ready
+
+    async def one_query(request, context):
+        await real.pools.find({}, ["revision", "stamp"]).batch_size(5000).to_list(None)
+        return b""
+
+    async def bare_transaction(request, context):
+        """The three writes of an increase, with the adapter's documents and indexes. Self-timed."""
+        if not samples:
+            for kind, match in (
+                ("pools", {}),
+                ("machines", {}),
+                ("history", {"action": "increase"}),
+            ):
+                samples[kind] = await real[kind].find_one(match, {"_id": False})
+                await scratch[kind].insert_one({"_id": "first"})
+                for index in (await real[kind].index_information()).values():
+                    await scratch[kind].create_index(index["key"])
+        key, started = secrets.token_hex(12), time.perf_counter()
+        session.start_transaction(ReadConcern("snapshot"), WriteConcern("majority"))
+        pool = samples["pools"] | {"stamp": key}
+        await scratch.pools.replace_one({"_id": "first"}, pool, session=session)
+        await scratch.machines.insert_one({"_id": key, **samples["machines"]}, session=session)
+        await scratch.history.insert_one({"_id": key, **samples["history"]}, session=session)
+        await session.commit_transaction()
+        return str(time.perf_counter() - started).encode()
+
+    methods = {
+        "NodeGroupForNode": nothing,
+        "NodeGroupGetOptions": nothing,
+        "Keep": keep_bytes,
+        "NodeGroupNodes": ready_bytes,
+        "Refresh": one_query,
+        "Transaction": bare_transaction,
+    }
+    handlers = {name: grpc.unary_unary_rpc_method_handler(f) for name, f in methods.items()}
+    server = grpc.aio.server()
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+    server.add_insecure_port(address)
+    await server.start()
+    await server.wait_for_termination()
+
+
+if __name__ == "__main__":
+    uvloop.run(main(*sys.argv[1:]))
