@@ -17,6 +17,7 @@ APPEARS_WITHIN = 14 * 60.0
 _CONFLICTS_SHOWN = 3
 
 _NEVER_APPEARED = Fault(ErrorKind.TRANSIENT, "the backend has not listed it after 14 minutes")
+_NEVER_STAYED = Fault(ErrorKind.TRANSIENT, "each machine made for it vanished before it came up")
 _FAILED_SILENTLY = Fault(ErrorKind.TRANSIENT, "the backend lists it as failed")
 _OUTLIVED_DELETE = Fault(ErrorKind.TRANSIENT, "its delete succeeds, but the backend still lists it")
 
@@ -32,14 +33,16 @@ def observe(
     listing: Listing,
     owner: Owner,
     limit: int = MACHINES_PER_WRITE,
+    recheck: bool = True,
 ) -> Change | None:
     """Bring the records in line with a listing, about `limit` of them at a time.
 
     While the change is that large, apply it and call again with the same listing.
+    `recheck` asks `owner` about the ids that the pool already holds too, which is slow.
     """
     if pool.damage:
         return None
-    return _Observation(Draft(pool, now), spec, listing, owner, limit).run()
+    return _Observation(Draft(pool, now), spec, listing, owner, limit, recheck).run()
 
 
 def listing_failed(pool: Pool, now: float, *, fault: Fault) -> Change | None:
@@ -66,11 +69,18 @@ def mass_loss(pool: Pool) -> Sequence[Machine]:
 
 class _Observation:
     def __init__(
-        self, draft: Draft, spec: PoolSpec, listing: Listing, owner: Owner, limit: int
+        self,
+        draft: Draft,
+        spec: PoolSpec,
+        listing: Listing,
+        owner: Owner,
+        limit: int,
+        recheck: bool,
     ) -> None:
         self.draft, self.pool, self.now = draft, draft.pool, draft.now
         self.spec, self.listing, self.owner, self.limit = spec, listing, owner, limit
         self.reuses_ids = listing.group is not None and listing.group.reuses_ids
+        self.recheck = recheck or bool(self.pool.facts.conflicts)
         self.present: set[str] = set()
         self.unknown: list[Listed] = []
         self.conflicts: list[str] = []
@@ -272,11 +282,17 @@ class _Observation:
                 self.draft.drop(machine, Reason.LOST)
             elif machine.missing_since is None:
                 self.draft.put(replace(machine, missing_since=begun_at), "missing")
+        elif machine.sighting:
+            pass  # its Node may hold pods, and a failed machine is deleted undrained
         elif machine.created_at is not None and begun_at - machine.created_at >= APPEARS_WITHIN:
             self.draft.put(machine.failed(_NEVER_APPEARED, self.now), "never appeared")
             self.draft.back_off(self.spec)
 
     def conclude(self) -> None:
+        # While this pool was out of the config, another may have taken its machines in.
+        for provider_id in self.pool.machines.by_provider_id if self.recheck else ():
+            if other := self.owner(provider_id):
+                self.conflicts.append(f"{provider_id} belongs to pool {other}")
         if not self.pool.facts.listed or self.pool.facts.list_error:
             self.draft.note(f"listed {len(self.listing.machines)}")
         self.draft.facts = replace(
@@ -299,8 +315,20 @@ class _Observation:
             missing_for = self.listing.begun_at - machine.missing_since
             if missing_for > 0 and missing_for >= self.spec.lost_after:
                 self.draft.drop(machine, Reason.LOST)
-                self.draft.request(0 if surplus > 0 else 1)
+                if surplus <= 0:
+                    self.request_after(machine)
                 surplus -= 1
+
+    def request_after(self, lost: Machine) -> None:
+        """A request keeps its age until a machine comes up, or it could be replaced for ever."""
+        if lost.phase is Phase.RUNNING or lost.taken_in or self.listing.group:
+            self.draft.request(1)
+            return
+        heir = Machine(self.draft.new_name(), Phase.REQUESTED, self.now, lost.recorded_at)
+        if self.now - lost.recorded_at >= APPEARS_WITHIN:
+            heir = heir.failed(_NEVER_STAYED, self.now)
+            self.draft.back_off(self.spec)
+        self.draft.put(heir, heir.phase)
 
 
 def _unchanged(machine: Machine, listed: Listed) -> bool:

@@ -56,7 +56,7 @@ def _fail_unbegun(draft: Draft, spec: PoolSpec, cause: Fault, busy: Container[st
         return
     asked_until = facts.group.pending.at if facts.group and facts.group.pending else 0.0
     for machine in draft.pool.machines.unsettled:
-        begun = machine.created_at or machine.error or machine.name in busy
+        begun = machine.created_at or machine.error or machine.sighting or machine.name in busy
         if machine.phase is Phase.REQUESTED and not begun and machine.recorded_at > asked_until:
             draft.put(machine.failed(cause, draft.now), "failed, as the pool cannot be listed")
             draft.back_off(spec)

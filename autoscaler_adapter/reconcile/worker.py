@@ -45,6 +45,7 @@ class PoolWorker:
         self._backend = Backend(config, name)
         self._spec, self._interval = config.specs[name], config.reconcile.interval
         self._progress = Progress()
+        self._reloads = 0
         self._woken = asyncio.Event()
         self._listing = self._reviewing = False
         self._reviewed: object = None
@@ -60,6 +61,7 @@ class PoolWorker:
         self._backend.configure(config)
         self._spec, self._interval = config.specs[self._name], config.reconcile.interval
         self._progress = replace(self._progress, listing=None)  # it may be of another backend
+        self._reloads += 1
         self.wake()
 
     async def run(self) -> None:
@@ -103,6 +105,7 @@ class PoolWorker:
         return pool
 
     async def _list(self) -> None:
+        reloads = self._reloads
         try:
             try:
                 listing = await self._backend.list()
@@ -111,6 +114,8 @@ class PoolWorker:
                 await self._write(partial(listing_failed, fault=error.fault))
             else:
                 await self._observe(listing)
+                if reloads != self._reloads:  # meanwhile, so it may be of another backend
+                    self._progress = replace(self._progress, listing=None)
         except (UnavailableError, LeaseLostError):
             self._not_listed()
         finally:
@@ -122,7 +127,11 @@ class PoolWorker:
 
     async def _observe(self, listing: Listing) -> None:
         with self._claims.for_pool(self._name) as owner:
-            decision = partial(observe, spec=self._spec, listing=listing, owner=owner)
+            # Two pools come to hold one id only by a start, a reload or a restore.
+            recheck = self._progress.listing is None
+            decision = partial(
+                observe, spec=self._spec, listing=listing, owner=owner, recheck=recheck
+            )
             while True:
                 steps = (await self._write(decision)).steps
                 if not steps or len(steps[0].entry.machines) < MACHINES_PER_WRITE:

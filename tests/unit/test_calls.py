@@ -1,11 +1,14 @@
 """When a machine driver is called, and what its failures lead to."""
 
+from functools import partial
+
 import pytest
 
 from autoscaler_adapter.core.backoff import BACKEND_CALL, RAISE_TO_MIN
 from autoscaler_adapter.core.faults import ErrorKind
 from autoscaler_adapter.core.listing import State
 from autoscaler_adapter.core.machine import Phase
+from autoscaler_adapter.core.nodes import NodeRef, record_sighting
 from autoscaler_adapter.core.plan import Call, Verb
 from tests.support.story import Story, listed
 
@@ -65,6 +68,29 @@ def test_a_machine_that_never_appears_fails_before_the_autoscaler_gives_up():
     assert story.names(Phase.FAILED) == []
     story.after(61).lists()
     assert story.names(Phase.FAILED) == [name]
+
+
+def test_a_machine_whose_node_has_joined_does_not_fail_for_being_unlisted():
+    story = Story()
+    [name] = story.increase(1)
+    story.call()
+    story.after(60).apply(partial(record_sighting, node=NodeRef("id://joined", name)))
+    story.after(14 * 60).lists()
+    assert (story.names(Phase.FAILED), list(story.conditions)) == ([], ["ProviderIDMismatch"])
+    story.after(60).lists()
+    story.lists()
+    assert story.names(Phase.FAILED) == [name]  # its Node is no longer seen
+
+
+def test_a_machine_whose_node_has_joined_does_not_fail_with_the_listing():
+    story = Story()
+    [name] = story.increase(1)
+    story.begin()
+    story.crash()
+    story.listing_fails()
+    story.apply(partial(record_sighting, node=NodeRef("id://joined", name)))
+    story.after(61).listing_fails()
+    assert story.names(Phase.FAILED) == []
 
 
 def test_a_minute_of_failed_listings_fails_only_the_machines_not_yet_begun():

@@ -60,6 +60,20 @@ def test_a_missing_machine_is_replaced_under_a_new_name_after_lost_after_and_two
     assert [call.verb for call in story.due()] == [Verb.CREATE]
 
 
+def test_a_request_whose_machines_keep_vanishing_before_they_come_up_fails_in_the_end():
+    story = Story()
+    story.increase(1)
+    for _ in range(3):
+        [create] = story.call()
+        story.lists(listed(create.name, State.CREATING))
+        story.after(250).lists()
+        story.after(31).lists()
+    [(instance_id, (_, error))] = story.instances.items()
+    assert "vanished" in error.message
+    assert create.name not in instance_id  # which the autoscaler will delete undrained
+    assert (story.due(), list(story.conditions)) == ([], ["CreateFailing"])
+
+
 def test_a_paused_pool_shows_a_missing_machine_and_does_not_replace_it():
     story = Story("a")
     story.configure(paused=True)
