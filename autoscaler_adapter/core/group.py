@@ -16,6 +16,8 @@ from autoscaler_adapter.core.spec import PoolSpec
 _SHOWN_WITHIN = 10 * 60.0
 _REMOVALS_PER_WRITE = 50
 _GAVE_UP = Fault(ErrorKind.CAPACITY, "the backend could not launch it, and lowered its own size")
+_NO_ROOM = Fault(ErrorKind.QUOTA, "the group's max size has been lowered, and has no room for it")
+_NOT_SHOWN = Fault(ErrorKind.TRANSIENT, "the group has not shown our write after 10 minutes")
 
 
 def count_spare(draft: Draft, listing: Listing) -> None:
@@ -56,6 +58,8 @@ def observe_size(draft: Draft, spec: PoolSpec, listing: Listing) -> None:
     spares = min(known.spares if known else 0, max(0, held - listed.size))
     drifted_from = known.drifted_from if known else None
     if not waiting:
+        if write and not shown:
+            _blame(draft, pool, write)
         filled = held - spares - sum(m.wanted and not m.listed for m in pool.machines.unsettled)
         covered = _cover(draft, spec, listing, listed, shown, filled)
         lowered = write is None and (known is None or listed.size < known.size)
@@ -76,6 +80,16 @@ def observe_size(draft: Draft, spec: PoolSpec, listing: Listing) -> None:
     _update(draft, group)
 
 
+def _blame(draft: Draft, pool: Pool, write: GroupWrite) -> None:
+    """A write that had no effect is made again, perhaps for ever, so it must show as failing."""
+    if write.machines:
+        waiting = [m for m in _awaiting_removal(pool) if m.name in write.machines]
+    else:
+        waiting = [m for m in _unfilled(pool) if m.created_at is None and m.recorded_at <= write.at]
+    for machine in waiting:
+        draft.put(replace(machine, error=machine.error or _NOT_SHOWN), "the write has not shown")
+
+
 def _cover(
     draft: Draft,
     spec: PoolSpec,
@@ -89,11 +103,14 @@ def _cover(
     Returns the size that accounts for everything which the backend has taken on.
     """
     asked = write.size if write and write.accepted and listed.gives_up else listed.size
-    covered = filled
-    for place, record in enumerate(_unfilled(draft.result()), start=filled + 1):
+    covered, pool = filled, draft.result()
+    last_place = listed.max_size + len(_awaiting_removal(pool))
+    for place, record in enumerate(_unfilled(pool), start=filled + 1):
         machine = record
         if machine.created_at is None:
             if place > max(asked, listed.size):
+                if place > last_place:
+                    draft.put(machine.failed(_NO_ROOM, draft.now), f"failed ({_NO_ROOM})")
                 continue
             machine = replace(machine, created_at=write.at if write else draft.now, error=None)
         fault = _launch_failure(listing, listed, machine, place)

@@ -216,3 +216,55 @@ def test_a_removal_is_tied_to_the_incarnation_that_was_named():
     story.delete("id://a")
     story.lists(listed("a", incarnation="2"))
     assert (writes(story), story.names(Phase.RUNNING)) == ([], ["a"])
+
+
+def test_a_resize_that_is_accepted_and_never_shows_is_a_condition_until_it_does():
+    story = Story(size=0)
+    story.increase(1)
+    writes(story)
+    story.after(601).lists()
+    assert "has not shown" in story.conditions["CreateFailing"]
+    assert writes(story) == [1]
+    story.lists(size=1)
+    assert story.conditions == {}
+
+
+def test_a_removal_that_is_accepted_and_never_shows_is_a_condition_until_it_does():
+    story = Story("a", size=1)
+    story.delete("id://a")
+    writes(story)
+    story.after(601).lists("a")
+    assert "has not shown" in story.conditions["DeleteFailing"]
+    assert writes(story) == [["a"]]
+    story.lists(listed("a", State.DELETING), size=0)
+    assert story.conditions == {}
+
+
+def test_a_request_fails_when_the_backends_max_no_longer_has_room_for_it():
+    story = Story("a", size=1)
+    [fits], [beyond] = story.increase(1), story.increase(1)
+    story.lists("a", max_size=2)
+    assert (story.names(Phase.REQUESTED), story.names(Phase.FAILED)) == ([fits], [beyond])
+    assert "max size" in story.conditions["CreateFailing"]
+    assert writes(story) == [2]
+
+
+def test_a_request_waits_for_the_room_that_a_removal_will_make():
+    story = Story("a", size=1, max_size=1)
+    story.delete("id://a")
+    story.increase(1)
+    story.lists("a")
+    assert story.names(Phase.FAILED) == []
+
+
+def test_a_pool_that_returns_to_a_group_which_another_has_taken_in_writes_nothing():
+    story = Story("a", "b", size=2)
+    story.elsewhere["id://a"] = "renamed"
+    story.crash()
+    for _ in range(2):
+        story.lists("a", size=1)
+        assert "id://a belongs to pool renamed" in story.conditions["ProviderIDConflict"]
+        assert writes(story) == []
+    story.elsewhere.clear()
+    story.lists("a")
+    assert "ProviderIDConflict" not in story.conditions
