@@ -1,7 +1,7 @@
 """A pool as the autoscaler is told of it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autoscaler_adapter.core.conditions import conditions
 from autoscaler_adapter.core.faults import ErrorKind, Fault
@@ -49,7 +49,10 @@ def instances(pool: Pool, spec: PoolSpec) -> Iterator[Instance]:
             error = _error(machine.error, with_message=messages <= _MESSAGES_PER_REPLY)
         if phase is Phase.FAILED or phase is Phase.REQUESTED:
             phase = Phase.CREATING
-        yield instance_id(pool.name, machine), phase, error
+        # Records that were edited to share an id would count as fewer than the target.
+        twin = pool.damage and pool.machines.by_provider_id.get(machine.provider_id) is not machine
+        shown = replace(machine, provider_id="") if twin else machine
+        yield instance_id(pool.name, shown), phase, error
 
 
 def _error(fault: Fault | None, *, with_message: bool) -> InstanceError:

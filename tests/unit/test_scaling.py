@@ -2,6 +2,7 @@
 
 import re
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from autoscaler_adapter.core.faults import Code, ErrorKind, RefusedError
 from autoscaler_adapter.core.listing import State
 from autoscaler_adapter.core.machine import Phase
 from autoscaler_adapter.core.nodes import NodeRef, locate, record_sighting
+from autoscaler_adapter.core.pool import Damage
 from tests.support.story import Story, listed
 
 
@@ -157,3 +159,11 @@ def test_a_paused_pool_is_pinned_refuses_and_hides_its_failures():
     for call in (partial(story.increase, 1), partial(story.decrease, -1), story.delete):
         with refused(story, Code.FAILED_PRECONDITION, "paused"):
             call()
+
+
+def test_records_that_were_edited_to_share_an_id_still_add_up_to_the_target():
+    story = Story("a", "b")
+    pool = story.pool
+    machines = pool.machines.changed([replace(story.machine("b"), provider_id="id://a")])
+    story.pool = replace(pool, machines=machines, damage=Damage("edited", pool.seal))
+    assert {locate([story.pool], i, "")[1].name for i in story.instances} == {"a", "b"}
