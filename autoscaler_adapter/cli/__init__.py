@@ -40,7 +40,9 @@ for command in (
     operate.resume,
     operate.forget,
 ):
-    app.command()(command)
+    # Or `scale POOL -1` would be told that there is no such option.
+    settings = {"ignore_unknown_options": command is operate.scale}
+    app.command(context_settings=settings)(command)
 app.command("test-driver")(try_driver.try_driver)
 
 
@@ -60,11 +62,14 @@ def _options(
             "--version", help="Print the version.", callback=_print_version, is_eager=True
         ),
     ] = False,
+    misplaced: Annotated[str | None, typer.Option("--config", "-c", hidden=True)] = None,
 ) -> None:
     """Let the Kubernetes cluster-autoscaler scale node pools on any infrastructure.
 
     Start with `init`, then `serve`.
     """
+    if misplaced is not None:
+        raise UsageError(f"--config goes after the command, as in `{PROGRAM} status -c FILE`")
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The commands that change a pool. Each is one decision, sent down the one write path."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,20 +13,35 @@ from autoscaler_adapter.core import operating
 from autoscaler_adapter.core.pool import Change
 
 
+def _size(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise typer.BadParameter(f"{text!r} is not a size; give the number of machines to end with")
+    return int(text)
+
+
 def scale(
     pool: Pool,
-    size: Annotated[int, typer.Argument(metavar="N", min=0)],
+    size: Annotated[
+        int, typer.Argument(metavar="N", parser=_size, help="How many machines it should have.")
+    ],
     config_file: ConfigFile = DEFAULT_CONFIG,
     output: Output = Format.TEXT,
 ) -> None:
-    """Add machines, or cancel ones that do not exist yet."""
+    """Add machines, or cancel ones that do not exist yet.
+
+    It never removes a machine that exists: `remove` does that, by name.
+    """
     _operate(config_file, pool, partial(operating.scale, size=size), output)
 
 
 def remove(
     pool: Pool,
-    machines: Annotated[list[str], typer.Argument(metavar="MACHINE...", help="Names or ids.")],
-    force: Annotated[bool, typer.Option("--force", help="Also running ones, undrained.")] = False,
+    machines: Annotated[
+        list[str], typer.Argument(metavar="MACHINE", help="Names or ids, as in `status POOL`.")
+    ],
+    force: Annotated[
+        bool, typer.Option("--force", help="Remove running machines too. Drain them first.")
+    ] = False,
     config_file: ConfigFile = DEFAULT_CONFIG,
     output: Output = Format.TEXT,
 ) -> None:

@@ -63,7 +63,9 @@ ConfigFile = Annotated[
     ),
 ]
 Output = Annotated[Format, typer.Option("--output", "-o", help="Text for people, or JSON.")]
-Pool = Annotated[str, typer.Argument(metavar="POOL", autocompletion=_pool_names)]
+Pool = Annotated[
+    str, typer.Argument(metavar="POOL", help="The pool's name.", autocompletion=_pool_names)
+]
 OnlyPool = Annotated[
     str | None,
     typer.Argument(metavar="POOL", help="Show this pool alone.", autocompletion=_pool_names),

@@ -16,22 +16,14 @@ def traps(config: Config) -> list[Problem]:
 
 
 def _of_serving(config: Config) -> Iterator[_Trap]:
-    tls = config.grpc.tls
-    if not tls and not config.grpc.on_loopback:
+    if not config.grpc.tls and not config.grpc.on_loopback:
         cause = "anyone who reaches this address can delete machines"
         yield ("grpc", "insecure"), f"{cause}; set tls, or close the port to all but the autoscaler"
-    files = {
-        ("grpc", "tls", "cert"): tls and tls.cert,
-        ("grpc", "tls", "key"): tls and tls.key,
-        ("grpc", "tls", "clientCA"): tls and tls.client_ca,
-        ("kubernetes", "kubeconfig"): config.kubernetes and config.kubernetes.kubeconfig,
-    }
-    for keys, path in files.items():
+    if config.kubernetes and config.kubernetes.kubeconfig:
         try:
-            if path:
-                path.stat()
+            config.kubernetes.kubeconfig.stat()
         except OSError as error:
-            yield keys, f"{error.strerror}; `serve` needs this file"
+            yield ("kubernetes", "kubeconfig"), f"{error.strerror}; `serve` needs this file"
 
 
 def _of_pools(config: Config) -> Iterator[_Trap]:
@@ -48,7 +40,7 @@ def _of_pools(config: Config) -> Iterator[_Trap]:
         if spec.options:
             cause = (
                 "with any options, autoscalers from 1.35 on take this pool's booting nodes for "
-                "unready and may add too many, and 1.27 and 1.28 give them no time to join"
+                "unready and may add too many, and those before 1.29 go without them"
             )
             yield (*pool, "options"), f"{cause}; prefer the autoscaler's own flags"
         if priced and spec.price_per_hour is None:

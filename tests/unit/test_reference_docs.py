@@ -1,4 +1,4 @@
-"""The reference pages cover the public surface, and their examples are valid."""
+"""The reference pages cover the public surface, their examples are valid, and their links hold."""
 
 import re
 from pathlib import Path
@@ -8,18 +8,20 @@ from typing import get_args
 import pytest
 import typer
 
-from autoscaler_adapter.cli import app
+from autoscaler_adapter.cli import app, main
 from autoscaler_adapter.config import Settings, load
 from autoscaler_adapter.config.sections import PoolSection, Sections
 from autoscaler_adapter.drivers import backends
 from autoscaler_adapter.drivers.registry import settings_model
 
 DOCS = Path(__file__).parents[2] / "docs"
+README = DOCS.with_name("README.md")
+PAGES = [README, *sorted(DOCS.rglob("*.md"))]
 CONFIG = (DOCS / "config.md").read_text()
 COMMANDS = (DOCS / "commands.md").read_text()
 SAMPLES = [
     pytest.param(sample, id=page.name)
-    for page in sorted([*DOCS.rglob("*.md"), DOCS.with_name("README.md")])
+    for page in PAGES
     for sample in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)
     if re.search("^cluster:", sample, re.MULTILINE)
 ]
@@ -39,6 +41,39 @@ def keys_of(model, prefix=""):
                 yield from keys_of(section, f"{prefix}{field.alias}.")
             case _:
                 yield prefix + field.alias
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    titles = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def links(page):
+    """Each relative link, as the file that it names and its anchor."""
+    for link in re.findall(r"\]\((?!\w+:)([^)]*)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        yield (page.parent / path if path else page).resolve(), anchor
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(DOCS.parent)))
+def test_every_relative_link_and_anchor_resolves(page):
+    broken = [
+        f"{target}#{anchor}"
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
+
+
+def test_every_page_is_in_the_readme_or_among_the_drivers():
+    tables = README, DOCS / "drivers" / "README.md"
+    listed = {target for table in tables for target, _ in links(table)}
+    assert [page for page in DOCS.rglob("*.md") if page.resolve() not in listed] == []
 
 
 def test_every_config_key_is_documented():
@@ -75,6 +110,26 @@ def test_every_flag_is_documented():
     flags = {flag for parameter in parameters for flag in parameter.opts if flag.startswith("-")}
     assert {"--repair", "--version"} <= flags
     assert [flag for flag in flags if not re.search(f"`{flag}[` ]", COMMANDS)] == []
+
+
+@pytest.mark.parametrize("name", PROGRAM.commands)
+def test_help_explains_every_argument_and_flag(name):
+    assert [p.name for p in PROGRAM.commands[name].params if not p.help] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cure"),
+    [
+        ("scale general -1", "give the number of machines to end with"),
+        ("scale general three", "give the number of machines to end with"),
+        ("-c other.yaml status", "--config goes after the command"),
+    ],
+)
+def test_a_likely_slip_is_told_its_cure(arguments, cure, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["autoscaler-adapter", *arguments.split()])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert cure in capsys.readouterr().err
 
 
 def test_every_test_that_the_docs_name_exists():

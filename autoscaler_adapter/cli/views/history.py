@@ -81,7 +81,7 @@ def _as_text(entries: Sequence[Entry]) -> Iterator[RenderableType]:
         yield table(headers, map(_row, entries))
         return
     for at, pool, actor, desired, checksum, change in map(_row, entries):
-        yield text(f"{at} UTC  {pool}  {actor}  desired {desired} ({checksum})", "bold")
+        yield text(f"{at} UTC  {pool}  {actor}  desired {desired}  checksum {checksum}", "bold")
         yield Padding.indent(change, 4)
 
 

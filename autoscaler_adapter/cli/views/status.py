@@ -83,7 +83,8 @@ async def watch_status(config: Config, store: Store, *, only: str | None, output
                 if isinstance(status, UnavailableError):
                     live.update(text(f"{status}; still trying", "red"), refresh=True)
                 else:
-                    live.update(Group(*_as_tables(status, only)), refresh=True)
+                    # After a full line, the echo of Ctrl-C would wrap and shift the last redraw.
+                    live.update(Group(*_as_tables(status, only), ""), refresh=True)
         return
 
     shown: object = None
