@@ -11,6 +11,7 @@ from autoscaler_adapter.core.listing import Listed, Listing, State
 from autoscaler_adapter.core.machine import Machine, Phase, Reason
 from autoscaler_adapter.core.pool import Change, Pool
 from autoscaler_adapter.core.spec import PoolSpec
+from autoscaler_adapter.core.text import counted
 
 # The autoscaler gives up after 15 minutes, and from 1.35 backs off only if we failed it first.
 APPEARS_WITHIN = 14 * 60.0
@@ -294,7 +295,7 @@ class _Observation:
             if other := self.owner(provider_id):
                 self.conflicts.append(f"{provider_id} belongs to pool {other}")
         if not self.pool.facts.listed or self.pool.facts.list_error:
-            self.draft.note(f"listed {len(self.listing.machines)}")
+            self.draft.note(f"the backend lists {counted(len(self.listing.machines))}")
         self.draft.facts = replace(
             self.draft.facts,
             listed=True,

@@ -41,7 +41,7 @@ def remove(
     scaling.require_scalable(pool, spec)
     found = (_find(pool, name, now) for name in names)
     named = {machine.name: machine for machine in found if machine and machine.wanted}
-    running = [name for name, machine in named.items() if machine.phase is Phase.RUNNING]
+    running = [name for name, m in named.items() if m.phase is Phase.RUNNING or m.taken_in]
     if running and not force:
         raise RefusedError(
             Code.FAILED_PRECONDITION,

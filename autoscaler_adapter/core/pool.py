@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from autoscaler_adapter.core.backoff import NO_RETRY, Retry
 from autoscaler_adapter.core.checksum import Seal
 from autoscaler_adapter.core.faults import Fault
+from autoscaler_adapter.core.limits import MAX_RECORDS
 from autoscaler_adapter.core.machine import Gone, Machine
 from autoscaler_adapter.core.roster import Memory, Roster
 from autoscaler_adapter.core.spec import PoolSpec
@@ -114,7 +115,8 @@ class Pool:
         group = self.facts.group
         if group is None:
             return spec.min, spec.max
-        return min(max(spec.min, group.min), group.max), max(min(spec.max, group.max), group.min)
+        lowest, highest = (min(max(bound, 0), MAX_RECORDS) for bound in (group.min, group.max))
+        return min(max(spec.min, lowest), highest), max(min(spec.max, highest), lowest)
 
     def apply(self, change: Change) -> "Pool":
         if change.erases:

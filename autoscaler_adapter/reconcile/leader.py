@@ -99,7 +99,7 @@ class Reconciler:
                     worker.configure(config)
             for name in config.specs.keys() - self._workers.keys():
                 worker = PoolWorker(name, config, self._store, lease, claims)
-                self._workers[name] = worker, tasks.create_task(_contained(name, worker))
+                self._workers[name] = worker, tasks.create_task(worker.run())
             applied = config
             await self._announce_abandoned(lease)
             if not self._nodes:
@@ -124,11 +124,3 @@ class Reconciler:
     def _wake(self, pool: str) -> None:
         if running := self._workers.get(pool):
             running[0].wake()
-
-
-async def _contained(name: str, worker: PoolWorker) -> None:
-    """A bug that one pool's state sets off stops that pool alone, for one interval."""
-    try:
-        await worker.run()
-    except Exception:
-        log.exception("a pool's worker crashed, and will be restarted", pool=name)

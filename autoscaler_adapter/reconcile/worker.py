@@ -3,13 +3,14 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 import structlog
 
 from autoscaler_adapter.config import Config
-from autoscaler_adapter.core.faults import UnavailableError
+from autoscaler_adapter.core.faults import ErrorKind, Fault, UnavailableError
 from autoscaler_adapter.core.history import Verdict
 from autoscaler_adapter.core.limits import MACHINES_PER_WRITE
 from autoscaler_adapter.core.listing import Listing
@@ -32,6 +33,7 @@ from autoscaler_adapter.reconcile.waiting import nap
 from autoscaler_adapter.store import Lease, LeaseLostError, Store
 
 ACTOR = "reconciler"
+_CRASHED = Fault(ErrorKind.TRANSIENT, "its worker crashed; see the log, and report it as a bug")
 
 log = structlog.get_logger()
 
@@ -71,6 +73,12 @@ class PoolWorker:
                 while self._lease.remaining:
                     wake_at = self._start_due_work(tasks, time.time())
                     await nap(self._woken, min(wake_at - time.time(), self._interval))
+        except Exception:
+            # A bug that this pool's state sets off stops it alone, until the leader restarts it.
+            log.exception("a pool's worker crashed, and will be restarted", pool=self._name)
+            with suppress(Exception):
+                crashed = partial(listing_failed, fault=_CRASHED)
+                await self._store.write(self._name, crashed, actor=ACTOR, fence=self._lease)
         finally:
             await self._backend.aclose()
 

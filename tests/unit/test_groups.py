@@ -45,6 +45,11 @@ def test_the_bounds_are_the_overlap_or_else_the_backends_nearest_size(backend, b
     assert story.pool.bounds(story.spec) == bounds
 
 
+def test_bounds_that_no_reply_could_carry_are_cut_to_size():
+    story = Story(size=0, min_size=2**40, max_size=2**41)
+    assert story.pool.bounds(story.spec) == (14_000, 14_000)
+
+
 def test_members_are_removed_first_and_the_size_is_written_only_once_that_shows():
     story = Story("a", "b", size=2)
     story.delete("id://a")

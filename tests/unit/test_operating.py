@@ -6,8 +6,9 @@ import pytest
 
 from autoscaler_adapter.core import operating
 from autoscaler_adapter.core.faults import RefusedError
+from autoscaler_adapter.core.listing import State
 from autoscaler_adapter.core.machine import Phase
-from tests.support.story import Story
+from tests.support.story import Story, listed
 
 
 def do(story, operation, **arguments):
@@ -40,6 +41,12 @@ def test_remove_takes_any_name_needs_force_for_a_running_machine_and_may_go_belo
     assert story.count == 0
     story.lists(size=0)
     assert not do(story, operating.remove, names=names, force=False)
+
+
+def test_a_machine_that_was_taken_in_may_hold_pods_whatever_its_state():
+    story = Story(listed("a", State.FAILED))
+    with pytest.raises(RefusedError, match="kubectl drain"):
+        do(story, operating.remove, names=["a"], force=False)
 
 
 def test_resume_cannot_end_a_pause_in_the_config():

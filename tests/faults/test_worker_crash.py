@@ -1,0 +1,39 @@
+import asyncio
+import time
+
+from autoscaler_adapter.config import load
+from autoscaler_adapter.core.conditions import conditions, converged
+from autoscaler_adapter.reconcile import worker
+from autoscaler_adapter.reconcile.leader import Reconciler
+from autoscaler_adapter.store.opening import open_store
+from tests.support.waiting import until
+
+
+async def test_a_bug_stops_one_pool_shows_there_and_passes_with_its_cause(
+    make_adapter, monkeypatch
+):
+    config = load(make_adapter({"bad": {"min": 1}, "good": {"min": 1}}, start=False).config_path)
+    due_calls = worker.due_calls
+
+    def buggy(pool, *arguments):
+        assert pool.name != "bad"
+        return due_calls(pool, *arguments)
+
+    monkeypatch.setattr(worker, "due_calls", buggy)
+    async with open_store(config) as store:
+
+        def holds(check, name):
+            return asyncio.to_thread(
+                until, lambda: check(store.pool(name), config.specs[name], time.time())
+            )
+
+        reconciling = asyncio.create_task(Reconciler(config, store, "test", lambda _: None).run())
+        try:
+            await holds(converged, "good")
+            [condition] = await holds(conditions, "bad")
+            assert "its worker crashed" in condition.message
+            monkeypatch.undo()
+            await holds(converged, "bad")
+        finally:
+            reconciling.cancel()
+            await asyncio.wait([reconciling])
