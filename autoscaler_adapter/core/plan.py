@@ -16,6 +16,7 @@ from autoscaler_adapter.core.pool import Change, GroupWrite, Pool
 from autoscaler_adapter.core.spec import PoolSpec
 
 _LISTING_GAP = 0.25
+_GRID_STEPS = 10
 # A size is written against the size just read, since others may be changing it too.
 _FRESH_FOR = 1.0
 
@@ -109,7 +110,9 @@ def listing_due_at(
     elif any(pool.machines.unsettled):
         gap = max(_LISTING_GAP, progress.listed_at - progress.wrote_at)
     else:
-        gap = interval
+        # On a grid, so that idle pools wake the process together and not one by one.
+        step = interval / _GRID_STEPS
+        return round(progress.listed_at / step) * step + interval
     return progress.listed_at + min(gap, interval)
 
 

@@ -3,8 +3,10 @@
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
-from sqlite3 import Connection, connect
+from contextlib import closing, suppress
+from functools import cached_property
+from pathlib import Path
+from sqlite3 import Connection, OperationalError, connect
 from typing import Literal, TypeVar
 
 from pydantic import Field
@@ -51,13 +53,16 @@ class _Simulated(Driver[SimulatedSettings]):
             settings, context
         )
 
-    async def _transact(self, work: Callable[[Connection], _T]) -> _T:
+    @cached_property
+    def _file(self) -> Path:
         """SQLite, since replicas and commands that share a dataDir use the file at once."""
-        folder = self.context.data_dir / "simulated" / self.context.cluster
+        context = self.context
+        return context.data_dir / "simulated" / context.cluster / f"{context.pool}.db"
 
+    async def _transact(self, work: Callable[[Connection], _T]) -> _T:
         def run() -> _T:
-            folder.mkdir(parents=True, exist_ok=True)
-            with closing(connect(folder / f"{self.context.pool}.db", timeout=30)) as db, db:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            with closing(connect(self._file, timeout=30)) as db, db:
                 db.executescript(_SCHEMA)
                 return work(db)
 
@@ -81,7 +86,12 @@ class _Simulated(Driver[SimulatedSettings]):
 
 class SimulatedMachines(_Simulated, MachineDriver[SimulatedSettings]):
     async def list_machines(self) -> Sequence[Listed]:
-        return await self._transact(self._machines)
+        if not self._file.exists():
+            return []
+        # On the event loop, since a thread would cost more than the read.
+        with suppress(OperationalError), closing(connect(self._file, timeout=0)) as db:
+            return self._machines(db)
+        return await self._transact(self._machines)  # a write is under way
 
     async def create(self, name: str) -> None:
         def create(db: Connection) -> None:
