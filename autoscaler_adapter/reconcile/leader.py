@@ -14,7 +14,7 @@ from autoscaler_adapter.core.faults import UnavailableError
 from autoscaler_adapter.core.review import announce
 from autoscaler_adapter.core.tending import misjudged, record_registration
 from autoscaler_adapter.reconcile.claims import Claims
-from autoscaler_adapter.reconcile.waiting import nap
+from autoscaler_adapter.reconcile.waiting import Turnstile, nap
 from autoscaler_adapter.reconcile.worker import ACTOR, PoolWorker
 from autoscaler_adapter.store import Lease, LeaseLostError, Store
 
@@ -86,7 +86,7 @@ class Reconciler:
                     await lease.renew()
 
     async def _supervise(self, lease: Lease, tasks: asyncio.TaskGroup) -> None:
-        claims = Claims(self._store, ())
+        claims, turnstile = Claims(self._store, ()), Turnstile()
         applied = None
         while True:
             config = self._config
@@ -98,7 +98,7 @@ class Reconciler:
                 elif config is not applied:
                     worker.configure(config)
             for name in config.specs.keys() - self._workers.keys():
-                worker = PoolWorker(name, config, self._store, lease, claims)
+                worker = PoolWorker(name, config, self._store, lease, claims, turnstile)
                 self._workers[name] = worker, tasks.create_task(worker.run())
             applied = config
             await self._announce_abandoned(lease)

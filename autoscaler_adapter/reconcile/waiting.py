@@ -1,4 +1,4 @@
-"""Sleeping that an event cuts short."""
+"""Ways to wait on the event loop."""
 
 import asyncio
 from contextlib import suppress
@@ -13,3 +13,14 @@ async def nap(event: asyncio.Event, seconds: float) -> None:
         async with asyncio.timeout(seconds + _TIMER_RESOLUTION):
             await event.wait()
     event.clear()
+
+
+class Turnstile:
+    """Lets one task through in each turn of the event loop, so that reads get in between."""
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+
+    async def wait(self) -> None:
+        async with self._lock:
+            await asyncio.sleep(0)

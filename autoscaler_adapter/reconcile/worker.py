@@ -29,7 +29,7 @@ from autoscaler_adapter.core.review import announce, announce_damage, review
 from autoscaler_adapter.drivers import DriverError
 from autoscaler_adapter.drivers.backend import Backend
 from autoscaler_adapter.reconcile.claims import Claims
-from autoscaler_adapter.reconcile.waiting import nap
+from autoscaler_adapter.reconcile.waiting import Turnstile, nap
 from autoscaler_adapter.store import Lease, LeaseLostError, Store
 
 ACTOR = "reconciler"
@@ -40,10 +40,17 @@ log = structlog.get_logger()
 
 class PoolWorker:
     def __init__(
-        self, name: str, config: Config, store: Store, lease: Lease, claims: Claims
+        self,
+        name: str,
+        config: Config,
+        store: Store,
+        lease: Lease,
+        claims: Claims,
+        turnstile: Turnstile,
     ) -> None:
         self._name = name
         self._store, self._lease, self._claims = store, lease, claims
+        self._turnstile = turnstile  # shared, since many pools fall due together
         self._backend = Backend(config, name)
         self._spec, self._interval = config.specs[name], config.reconcile.interval
         self._progress = Progress()
@@ -113,6 +120,7 @@ class PoolWorker:
         return pool
 
     async def _list(self) -> None:
+        await self._turnstile.wait()
         reloads = self._reloads
         try:
             try:
@@ -134,6 +142,7 @@ class PoolWorker:
         self._progress = self._progress.not_listed(time.time(), self._interval, wait)
 
     async def _observe(self, listing: Listing) -> None:
+        await self._turnstile.wait()
         with self._claims.for_pool(self._name) as owner:
             # Two pools come to hold one id only by a start, a reload or a restore.
             recheck = self._progress.listing is None
