@@ -12,6 +12,7 @@ from autoscaler_adapter.core.history import decide
 from autoscaler_adapter.core.listing import GroupListing, Listing
 from autoscaler_adapter.reconcile import worker
 from autoscaler_adapter.reconcile.claims import Claims
+from autoscaler_adapter.reconcile.waiting import Turnstile
 from tests.support.story import Story, listed
 
 
@@ -63,7 +64,7 @@ def run(monkeypatch):
         config = SimpleNamespace(specs={"pool": story.spec}, reconcile=timing)
         lease = SimpleNamespace(remaining=60, require=lambda: None)
         claims = Claims(store, {"pool", "other"})
-        working = worker.PoolWorker("pool", config, store, lease, claims)
+        working = worker.PoolWorker("pool", config, store, lease, claims, Turnstile())
         task = asyncio.create_task(working.run())
         async with asyncio.timeout(30):
             await script(store, backend, story.spec, partial(working.configure, config))
