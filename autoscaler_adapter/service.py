@@ -18,11 +18,11 @@ from autoscaler_adapter.config.live import LiveConfig
 from autoscaler_adapter.http.metrics import Metrics
 from autoscaler_adapter.http.probes import Probes
 from autoscaler_adapter.http.server import listening
+from autoscaler_adapter.reconcile.heartbeat import Heartbeat
 from autoscaler_adapter.reconcile.leader import Reconciler
-from autoscaler_adapter.reconcile.liveness import Liveness
 from autoscaler_adapter.rpc.access import Access
-from autoscaler_adapter.rpc.offers import Offers
 from autoscaler_adapter.rpc.provider import Provider
+from autoscaler_adapter.rpc.reply_cache import ReplyCache
 from autoscaler_adapter.rpc.server import SERVICE_NAME, Server
 from autoscaler_adapter.rpc.tls import Tls
 from autoscaler_adapter.store import Store
@@ -58,26 +58,26 @@ async def _run(live: LiveConfig) -> None:
         routes = {"/healthz": probes.healthz, "/readyz": probes.readyz}
         http = await stack.enter_async_context(listening(config.http.address, routes))
         store = await stack.enter_async_context(serving_store(config))
-        liveness = Liveness(store, name)
-        reconciler = Reconciler(config, store, name, partial(liveness.show, "kubernetes"))
-        offers = Offers(config, store)
-        access = Access(config, partial(liveness.show, "client", ()))
+        heartbeat = Heartbeat(store, name)
+        reconciler = Reconciler(config, store, name, partial(heartbeat.show, "kubernetes"))
+        replies = ReplyCache(config, store)
+        access = Access(config, partial(heartbeat.show, "client", ()))
         files = config.grpc.tls
-        tls = Tls(config, files, partial(liveness.show, "tls")) if files else None
-        server = Server(config, Provider(offers, store, access, liveness.refreshed), access, tls)
-        metrics = Metrics(config, store, lambda: liveness.replica, lambda: reconciler.leading)
+        tls = Tls(config, files, partial(heartbeat.show, "tls")) if files else None
+        server = Server(config, Provider(replies, store, access, heartbeat.refreshed), access, tls)
+        metrics = Metrics(config, store, lambda: heartbeat.replica, lambda: reconciler.leading)
         routes["/metrics"] = metrics.scrape
 
         def configure(reloaded: Config) -> None:
-            for part in (offers, reconciler, access, tls, metrics):
+            for part in (replies, reconciler, access, tls, metrics):
                 if part:
                     part.configure(reloaded)
 
         work = [
             store.follow(),
-            liveness.run(),
+            heartbeat.run(),
             reconciler.run(),
-            live.follow(configure, partial(liveness.show, "config")),
+            live.follow(configure, partial(heartbeat.show, "config")),
             *([tls.follow()] if tls else []),
         ]
         loops = [await stack.enter_async_context(_running(loop)) for loop in work]

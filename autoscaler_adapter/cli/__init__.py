@@ -18,7 +18,7 @@ from autoscaler_adapter.cli import (
     verify,
 )
 from autoscaler_adapter.cli.options import BAD_USAGE, FAILED, PROGRAM, UsageError
-from autoscaler_adapter.core.faults import AdapterError
+from autoscaler_adapter.core.model.errors import AdapterError
 
 app = typer.Typer(
     no_args_is_help=True,

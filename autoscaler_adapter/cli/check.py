@@ -1,7 +1,7 @@
 """`check`: the config as `serve` would understand it."""
 
 from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, Output
-from autoscaler_adapter.core.text import counted
+from autoscaler_adapter.util.text import counted
 
 
 def check(config_file: ConfigFile = DEFAULT_CONFIG, output: Output = Format.TEXT) -> None:
@@ -11,7 +11,7 @@ def check(config_file: ConfigFile = DEFAULT_CONFIG, output: Output = Format.TEXT
     from autoscaler_adapter.cli.output import masked, show_json, tell
     from autoscaler_adapter.config import load
     from autoscaler_adapter.config.display import resolved
-    from autoscaler_adapter.config.traps import traps
+    from autoscaler_adapter.config.warnings import config_warnings
     from autoscaler_adapter.drivers.registry import settings_model
 
     config = load(config_file, driver_model=settings_model)
@@ -20,7 +20,7 @@ def check(config_file: ConfigFile = DEFAULT_CONFIG, output: Output = Format.TEXT
 
         read_certificates(config, config.grpc.tls)
     understood = resolved(config, settings_model)
-    warnings = [trap.describe(config_file) for trap in traps(config)]
+    warnings = [warning.describe(config_file) for warning in config_warnings(config)]
     if output is Format.JSON:
         show_json({"config": understood, "warnings": warnings})
         return

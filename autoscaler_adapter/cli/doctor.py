@@ -26,8 +26,8 @@ def doctor(
     output: Output = Format.TEXT,
 ) -> None:
     """Say what is wrong and what to do, worst first. It changes nothing."""
-    from autoscaler_adapter.cli.checkup import check_up
     from autoscaler_adapter.cli.views.doctor import show_report
+    from autoscaler_adapter.doctor.run import check_up
 
     if not timeout:
         raise UsageError("nothing answers in no time; give a --timeout such as 20s")

@@ -14,7 +14,7 @@ from autoscaler_adapter.cli.options import (
     Output,
     seconds,
 )
-from autoscaler_adapter.core.text import clip
+from autoscaler_adapter.util.text import clip
 
 
 def history(

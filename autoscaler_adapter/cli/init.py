@@ -4,8 +4,8 @@ import shlex
 from importlib.resources import files
 
 from autoscaler_adapter.cli.options import DEFAULT_CONFIG, PROGRAM, ConfigFile
-from autoscaler_adapter.core.faults import AdapterError
-from autoscaler_adapter.core.text import printable
+from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.util.text import printable
 
 
 def init(config_file: ConfigFile = DEFAULT_CONFIG) -> None:

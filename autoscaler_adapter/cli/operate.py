@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, Output, Pool
-from autoscaler_adapter.core import operating
-from autoscaler_adapter.core.pool import Change
+from autoscaler_adapter.core.model.pool import Change
+from autoscaler_adapter.core.requests import operator
 
 
 def _size(text: str) -> int:
@@ -31,7 +31,7 @@ def scale(
 
     It never removes a machine that exists: `remove` does that, by name.
     """
-    _operate(config_file, pool, partial(operating.scale, size=size), output)
+    _operate(config_file, pool, partial(operator.scale, size=size), output)
 
 
 def remove(
@@ -46,28 +46,28 @@ def remove(
     output: Output = Format.TEXT,
 ) -> None:
     """Name machines for deletion. It does not drain them."""
-    _operate(config_file, pool, partial(operating.remove, names=machines, force=force), output)
+    _operate(config_file, pool, partial(operator.remove, names=machines, force=force), output)
 
 
 def pause(
     pool: Pool, config_file: ConfigFile = DEFAULT_CONFIG, output: Output = Format.TEXT
 ) -> None:
     """Hold a pool at its size, with no write to its backend."""
-    _operate(config_file, pool, partial(operating.set_paused, paused=True), output)
+    _operate(config_file, pool, partial(operator.set_paused, paused=True), output)
 
 
 def resume(
     pool: Pool, config_file: ConfigFile = DEFAULT_CONFIG, output: Output = Format.TEXT
 ) -> None:
     """End a pause."""
-    _operate(config_file, pool, partial(operating.set_paused, paused=False), output)
+    _operate(config_file, pool, partial(operator.set_paused, paused=False), output)
 
 
 def forget(
     pool: Pool, config_file: ConfigFile = DEFAULT_CONFIG, output: Output = Format.TEXT
 ) -> None:
     """Drop the records of a pool that is out of the config. Its machines stay."""
-    _operate(config_file, pool, operating.forget, output)
+    _operate(config_file, pool, operator.forget, output)
 
 
 def _operate(

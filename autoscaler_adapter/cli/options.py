@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from autoscaler_adapter.core.duration import parse_duration
-from autoscaler_adapter.core.faults import AdapterError
-from autoscaler_adapter.core.text import some
+from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.util.duration import parse_duration
+from autoscaler_adapter.util.text import some
 
 PROGRAM = "autoscaler-adapter"
 DEFAULT_CONFIG = Path("adapter.yaml")
@@ -31,8 +31,8 @@ class Format(StrEnum):
 def require_known(pool: str, known: Sequence[str], where: str) -> None:
     if pool not in known:
         nearest = get_close_matches(pool, known, n=1)
-        cure = f"did you mean {nearest[0]}?" if nearest else f"it has {some(known, 10) or 'none'}"
-        raise UsageError(f"{where} has no pool {pool!r}; {cure}")
+        hint = f"did you mean {nearest[0]}?" if nearest else f"it has {some(known, 10) or 'none'}"
+        raise UsageError(f"{where} has no pool {pool!r}; {hint}")
 
 
 def seconds(text: str) -> float:

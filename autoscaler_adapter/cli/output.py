@@ -9,15 +9,15 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from autoscaler_adapter.core.text import printable
-from autoscaler_adapter.telemetry import mask
+from autoscaler_adapter.telemetry import redact
+from autoscaler_adapter.util.text import printable
 
 # In a pipe, a row stays on one line for grep.
 _UNWRAPPED = 100_000
 
 
 def text(value: object, style: str = "") -> Text:
-    return Text(printable(mask(str(value))), style)
+    return Text(printable(redact(str(value))), style)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -49,7 +49,7 @@ def show_json(data: object, *, one_line: bool = False) -> None:
 
 def tell(message: str) -> None:
     """Write to standard error, which keeps standard output for the result."""
-    print("\n".join(map(printable, mask(message).split("\n"))), file=sys.stderr, flush=True)
+    print("\n".join(map(printable, redact(message).split("\n"))), file=sys.stderr, flush=True)
 
 
 def masked(data: object) -> object:
@@ -58,7 +58,7 @@ def masked(data: object) -> object:
         return {key: masked(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
         return [masked(value) for value in data]
-    return mask(str(data)) if isinstance(data, str) else data
+    return redact(str(data)) if isinstance(data, str) else data
 
 
 def timestamp(at: float | None) -> str | None:

@@ -17,7 +17,7 @@ def try_driver(
     output: Output = Format.TEXT,
 ) -> None:
     """List a pool through its driver, and check the answer."""
-    from autoscaler_adapter.cli.views.rehearsal import rehearse
+    from autoscaler_adapter.cli.views.smoke_test import run_smoke_test
 
-    if not rehearse(config_file, pool, create=create, confirmed=yes, output=output):
+    if not run_smoke_test(config_file, pool, create=create, confirmed=yes, output=output):
         raise typer.Exit(FAILED)

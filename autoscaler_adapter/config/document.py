@@ -117,10 +117,10 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> Problem:
         return Problem(pasted, (), "holds a no-break space, as pasted text may; type a plain one")
     if "${" in line and "flow" in str(error.context):
         return Problem(number, (), 'inside {...} or [...], ${...} needs quotes; write "${...}"')
-    cure = "check the indentation, and put quotes around text that holds punctuation"
+    hint = "check the indentation, and put quotes around text that holds punctuation"
     if error.context_mark and error.context_mark.line + 1 < number:
-        cure = f"from line {error.context_mark.line + 1} on, {cure}"
-    return Problem(number, (), f"not valid YAML ({error.problem}); {cure}")
+        hint = f"from line {error.context_mark.line + 1} on, {hint}"
+    return Problem(number, (), f"not valid YAML ({error.problem}); {hint}")
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 
 from autoscaler_adapter.config.document import Unquoted
-from autoscaler_adapter.core.duration import format_duration, parse_duration
+from autoscaler_adapter.util.duration import format_duration, parse_duration
 
 _NOTHING = ("", "~", "null", "Null", "NULL")
 _JSON_SCALAR = re.compile(r"true|false|null|-?\d{1,40}(\.\d{1,40})?(e[+-]\d{1,3})?", re.ASCII)

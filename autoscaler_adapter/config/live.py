@@ -11,9 +11,9 @@ import structlog
 from autoscaler_adapter.config.loader import Config, DriverModels, load
 from autoscaler_adapter.config.problems import ConfigError
 from autoscaler_adapter.config.watch import Watch
-from autoscaler_adapter.core.conditions import Condition
-from autoscaler_adapter.core.text import clip
-from autoscaler_adapter.telemetry import mask
+from autoscaler_adapter.core.model.conditions import Condition, ConditionType
+from autoscaler_adapter.telemetry import redact
+from autoscaler_adapter.util.text import clip
 
 # The cure may lie outside the file, as in a Secret that is mounted later than the ConfigMap.
 _RETRY_AFTER = 10.0
@@ -48,11 +48,11 @@ class LiveConfig:
                 invalid, waiting = [], []
                 if keys:
                     message = f"restart it to apply the change to {', '.join(keys)}"
-                    waiting = [Condition("RestartRequired", message)]
+                    waiting = [Condition(ConditionType.RESTART_REQUIRED, message)]
                     log.warning("part of the config needs a restart", keys=", ".join(keys))
             elif invalid != [result]:
                 invalid = [result]
-                log.error("the config was not reloaded", cause=result.message)
+                log.error("the config was not reloaded", cause=result.cause)
             show(invalid + waiting)
 
     def _read(self) -> Config | Condition:
@@ -65,8 +65,8 @@ class LiveConfig:
 
 
 def not_applied(kept: str, cause: object) -> Condition:
-    problems = mask(str(cause)).replace("\n", " | ")
-    return Condition("ConfigInvalid", clip(f"{kept} stays in use: {problems}"))
+    problems = redact(str(cause)).replace("\n", " | ")
+    return Condition(ConditionType.CONFIG_INVALID, clip(f"{kept} stays in use: {problems}"))
 
 
 def _in_force(running: Config, read: Config) -> tuple[Config, list[str]]:

@@ -22,8 +22,8 @@ from autoscaler_adapter.config.sections import (
     Sections,
 )
 from autoscaler_adapter.config.validation import validate
-from autoscaler_adapter.core.faults import AdapterError
-from autoscaler_adapter.core.spec import PoolSpec
+from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.core.model.spec import PoolSpec
 
 S = TypeVar("S", bound=Settings)
 DriverModels = Callable[[str], type[Settings]]

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
 from autoscaler_adapter.config.fields import LabelKey, LabelValue, Name, Settings
-from autoscaler_adapter.core.quantity import format_quantity, parse_quantity
-from autoscaler_adapter.core.spec import Taint, Template
+from autoscaler_adapter.core.model.spec import Taint, Template
+from autoscaler_adapter.util.quantity import format_quantity, parse_quantity
 
 _GPU = "nvidia.com/gpu"
 _ARCH_LABEL = "kubernetes.io/arch"

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from autoscaler_adapter.core.faults import AdapterError
-from autoscaler_adapter.core.text import clip, printable
-from autoscaler_adapter.telemetry import mask
+from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.telemetry import redact
+from autoscaler_adapter.util.text import clip, printable
 
 MAX_PROBLEMS = 100
 
@@ -23,7 +23,7 @@ class Problem:
         place = f"{file}:{self.line}" if self.line else str(file)
         keys = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.keys)
         parts = (place, keys.removeprefix("."), self.message)
-        return ": ".join(printable(clip(mask(part))) for part in parts if part)
+        return ": ".join(printable(clip(redact(part))) for part in parts if part)
 
 
 class ConfigError(AdapterError):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from autoscaler_adapter.config.document import MIB, Item, decode
 from autoscaler_adapter.config.problems import KeyPath, Problem
-from autoscaler_adapter.telemetry import MASK, conceal
+from autoscaler_adapter.telemetry import MASK, register_secret
 
 MAX_REFERENCED_FILE_BYTES = MIB
 MAX_REFERENCED_TEXT = 64 * MIB
@@ -55,7 +55,7 @@ class Resolver:
             raise ValueError("${ is never closed; add the }, or write $${ for the text itself")
         if source not in self._read:
             self._read[source] = self._fetch(source)
-            conceal(self._read[source])
+            register_secret(self._read[source])
         self._brought_in += len(self._read[source])
         if self._brought_in > MAX_REFERENCED_TEXT:
             raise ValueError(f"${{...}} brings in over {MAX_REFERENCED_TEXT // MIB} MiB; use less")

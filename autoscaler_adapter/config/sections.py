@@ -16,9 +16,9 @@ from autoscaler_adapter.config.fields import (
     split_address,
 )
 from autoscaler_adapter.config.node import NodeConfig
-from autoscaler_adapter.core.limits import MAX_POOL_SIZE, MAX_POOLS
-from autoscaler_adapter.core.spec import Options, PoolSpec
-from autoscaler_adapter.telemetry import conceal
+from autoscaler_adapter.core.model.limits import MAX_POOL_SIZE, MAX_POOLS
+from autoscaler_adapter.core.model.spec import Options, PoolSpec
+from autoscaler_adapter.telemetry import register_secret
 
 # Up to the last @, so that a password that should have been escaped is caught whole.
 URI_PASSWORD = re.compile(r"(?<=://)[^:/@]*:(?P<password>.+)@", re.DOTALL)
@@ -36,11 +36,11 @@ class MongoConfig(Settings):
 
     @field_validator("uri")
     @classmethod
-    def _conceal_password(cls, uri: str) -> str:
+    def _register_password(cls, uri: str) -> str:
         if match := URI_PASSWORD.search(uri):
-            conceal(match["password"])
+            register_secret(match["password"])
         for secret in _URI_OPTION_SECRET.findall(uri):
-            conceal(secret)
+            register_secret(secret)
         if not uri.startswith(("mongodb://", "mongodb+srv://")):
             raise ValueError("not a MongoDB URI; start it with mongodb:// or mongodb+srv://")
         return uri

@@ -82,10 +82,10 @@ def _problems(
             known = _known_keys(model, location[:-1])
             if nearest := _nearest(str(location[-1]), known):
                 misspelled.add((*location[:-1], nearest))
-                cure = f"did you mean {nearest}?"
+                hint = f"did you mean {nearest}?"
             else:
-                cure = f"the keys here are {', '.join(known)}" if known else "remove it"
-            yield Problem(item.line, keys + path, f"unknown key; {cure}")
+                hint = f"the keys here are {', '.join(known)}" if known else "remove it"
+            yield Problem(item.line, keys + path, f"unknown key; {hint}")
         elif location not in misspelled and not _follows_from_another(detail, details):
             path = location if detail["type"] == "missing" else path
             yield Problem(item.line, keys + path, _message(detail, item))

@@ -7,8 +7,8 @@ import pytest
 
 from autoscaler_adapter.conformance.rig import Rig
 from autoscaler_adapter.conformance.trial import Trial
-from autoscaler_adapter.core.faults import ErrorKind
-from autoscaler_adapter.core.machine import Machine, Phase
+from autoscaler_adapter.core.model.errors import ErrorKind
+from autoscaler_adapter.core.model.machine import Machine, Phase
 
 
 class Conformance:
@@ -43,7 +43,7 @@ class Conformance:
         trial.make_calls(times=2)
         assert "DeleteFailing" not in trial.conditions()
         trial.observe()
-        group = trial.pool.facts.group
+        group = trial.pool.status.group
         assert group is None or group.size >= 1, "the size was lowered twice"
         _settles_on(rig, trial, [kept])
 

@@ -10,17 +10,17 @@ from pathlib import Path
 
 from autoscaler_adapter.config import load
 from autoscaler_adapter.conformance.rig import Rig
-from autoscaler_adapter.core import scaling
-from autoscaler_adapter.core.conditions import conditions, converged
-from autoscaler_adapter.core.history import decide
-from autoscaler_adapter.core.machine import Machine, Phase, instance_id
-from autoscaler_adapter.core.nodes import NodeRef
-from autoscaler_adapter.core.observe import listing_failed, observe
-from autoscaler_adapter.core.plan import Call, Progress, call_begun, call_ended, due_calls
-from autoscaler_adapter.core.pool import Decision, Pool
+from autoscaler_adapter.core.model.health import conditions, converged
+from autoscaler_adapter.core.model.history import decide
+from autoscaler_adapter.core.model.machine import Machine, Phase, instance_id
+from autoscaler_adapter.core.model.pool import Decision, Pool
+from autoscaler_adapter.core.requests import scaling
+from autoscaler_adapter.core.requests.identity import NodeRef
+from autoscaler_adapter.core.sync.observe import listing_failed, observe
+from autoscaler_adapter.core.sync.plan import Call, Progress, call_begun, call_ended, due_calls
 from autoscaler_adapter.drivers import DriverError
-from autoscaler_adapter.drivers.backend import Backend
 from autoscaler_adapter.drivers.registry import settings_model
+from autoscaler_adapter.drivers.runner import DriverRunner
 
 _PATIENCE = 60.0
 
@@ -40,7 +40,7 @@ class Trial:
         self._spec = self._config.specs["pool"]
         self._rig = rig
         self._loop = asyncio.Runner()
-        self._backend = Backend(self._config, "pool")
+        self._backend = DriverRunner(self._config, "pool")
         self._progress = Progress()
         self.pool = Pool("pool")
 
@@ -50,7 +50,7 @@ class Trial:
 
     def restart(self) -> None:
         self._loop.run(self._backend.aclose())
-        self._backend, self._progress = Backend(self._config, "pool"), Progress()
+        self._backend, self._progress = DriverRunner(self._config, "pool"), Progress()
 
     def increase(self, delta: int) -> None:
         self._apply(partial(scaling.increase, spec=self._spec, delta=delta))

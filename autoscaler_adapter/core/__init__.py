@@ -1,1 +1,4 @@
-"""Pools, machines and every decision about them: pure functions, no I/O, no clock."""
+"""Every decision, as a pure function over immutable values: no I/O and no clock.
+
+A decision takes a pool and the time, and returns a `Change` for the store to commit.
+"""

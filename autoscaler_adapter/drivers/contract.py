@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from autoscaler_adapter.config import Settings
-from autoscaler_adapter.core.faults import AdapterError, ErrorKind, Fault
-from autoscaler_adapter.core.listing import GroupListing, Listed
+from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault
+from autoscaler_adapter.core.model.listing import GroupListing, Listed
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 

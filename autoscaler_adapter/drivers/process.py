@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from autoscaler_adapter.core.faults import ErrorKind
+from autoscaler_adapter.core.model.errors import ErrorKind
 from autoscaler_adapter.drivers.contract import DriverError
-from autoscaler_adapter.telemetry import mask, mask_tail
+from autoscaler_adapter.telemetry import redact, redact_tail
 
 MAX_OUTPUT = 8 * 2**20
 _STDERR_KEPT = 64 * 2**10
@@ -79,8 +79,8 @@ async def run(
         )
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
-        cure = "check its path, its execute permission and its #! line"
-        raise DriverError(ErrorKind.INVALID, f"cannot run {command[0]} ({cause}); {cure}") from None
+        hint = "check its path, its execute permission and its #! line"
+        raise DriverError(ErrorKind.INVALID, f"cannot run {command[0]} ({cause}); {hint}") from None
     try:
         pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
         if not pipe.is_closing():
@@ -102,8 +102,8 @@ async def run(
 def _last_words(stderr: bytearray) -> str:
     text = stderr.decode(errors="replace")
     if len(stderr) == _STDERR_KEPT:
-        return mask_tail(text.lstrip("\N{REPLACEMENT CHARACTER}")).strip()[-_STDERR_SHOWN:]
-    return mask(text).strip()[-_STDERR_SHOWN:]
+        return redact_tail(text.lstrip("\N{REPLACEMENT CHARACTER}")).strip()[-_STDERR_SHOWN:]
+    return redact(text).strip()[-_STDERR_SHOWN:]
 
 
 async def _end_group(leader: int, exited: asyncio.Event, grace: float) -> None:

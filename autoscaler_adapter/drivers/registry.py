@@ -7,7 +7,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from autoscaler_adapter.config import Settings
-from autoscaler_adapter.core.faults import AdapterError
+from autoscaler_adapter.core.model.errors import AdapterError
 from autoscaler_adapter.drivers import backends
 from autoscaler_adapter.drivers.contract import Driver
 
@@ -25,22 +25,22 @@ def driver_class(kind: str) -> type[Driver[Any]]:
     known = {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)} | built_in
     if kind not in known:
         nearest = difflib.get_close_matches(kind.lower(), known, n=1)
-        cure = (
+        hint = (
             f"did you mean {nearest[0]}?" if nearest else f"use one of {', '.join(sorted(known))}"
         )
-        raise AdapterError(f"there is no driver {kind!r}; {cure}")
+        raise AdapterError(f"there is no driver {kind!r}; {hint}")
     try:
         found = known[kind].load()
     except Exception as error:
         if kind in built_in and isinstance(error, ModuleNotFoundError):
-            cure = f"run `pip install 'autoscaler-adapter[{kind}]'`"
-            raise AdapterError(f"the {kind} driver needs {error.name}; {cure}") from None
+            hint = f"run `pip install 'autoscaler-adapter[{kind}]'`"
+            raise AdapterError(f"the {kind} driver needs {error.name}; {hint}") from None
         raise AdapterError(f"the {kind} driver does not load ({error!r}); reinstall it") from None
     if not (
         isinstance(found, type) and issubclass(found, Driver) and hasattr(found, "settings_model")
     ):
-        cure = "it must name a MachineDriver or GroupDriver that has a settings_model"
-        raise AdapterError(f"the entry point {known[kind].value} is no driver; {cure}")
+        hint = "it must name a MachineDriver or GroupDriver that has a settings_model"
+        raise AdapterError(f"the entry point {known[kind].value} is no driver; {hint}")
     return found
 
 

@@ -11,13 +11,13 @@ from importlib.metadata import version
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, ProcessCollector, generate_latest
 
 from autoscaler_adapter.config import Config
-from autoscaler_adapter.core.cluster import Replica
-from autoscaler_adapter.core.conditions import conditions, converged
-from autoscaler_adapter.core.faults import Code, ErrorKind
-from autoscaler_adapter.core.machine import Phase
-from autoscaler_adapter.core.plan import Verb
-from autoscaler_adapter.core.pool import Pool
-from autoscaler_adapter.core.spec import PoolSpec
+from autoscaler_adapter.core.model.errors import Code, ErrorKind
+from autoscaler_adapter.core.model.health import conditions, converged
+from autoscaler_adapter.core.model.machine import Phase
+from autoscaler_adapter.core.model.pool import Pool
+from autoscaler_adapter.core.model.replica import Replica
+from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.sync.plan import Verb
 from autoscaler_adapter.http.families import Page
 from autoscaler_adapter.http.server import Reply
 from autoscaler_adapter.store import Store
@@ -86,8 +86,8 @@ class Metrics:
         starts, calls = self._starts[pool.name], driver_calls[pool.name]
         page.add_histogram("machine_start_duration_seconds", starts, pool.name)
         page.add_errors("machine_failures_total", starts, ErrorKind, pool.name)
-        writes = (Verb.REMOVE, Verb.RESIZE) if pool.facts.group else (Verb.CREATE, Verb.DELETE)
-        for verb in ("list", *(writes if pool.facts.listed else ())):
+        writes = (Verb.REMOVE, Verb.RESIZE) if pool.status.group else (Verb.CREATE, Verb.DELETE)
+        for verb in ("list", *(writes if pool.status.listed else ())):
             page.add_histogram("driver_call_duration_seconds", calls[verb], pool.name, verb)
             page.add_errors("driver_errors_total", calls[verb], ErrorKind, pool.name, verb)
 
@@ -122,7 +122,7 @@ def count_outcomes(starts: Timings, before: Pool, after: Pool) -> None:
     """Count the machines that we asked for and that came up, or failed, between two states."""
     for was in before.machines.unsettled:
         machine = after.machines.by_name.get(was.name)
-        if machine is None or machine.phase is was.phase or machine.taken_in or was.exists:
+        if machine is None or machine.phase is was.phase or machine.adopted or was.exists:
             continue
         if machine.phase is Phase.RUNNING:
             starts.observe(max(machine.since - machine.recorded_at, 0))

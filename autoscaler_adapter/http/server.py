@@ -12,7 +12,7 @@ import h11
 import structlog
 
 from autoscaler_adapter.config.fields import split_address
-from autoscaler_adapter.core.faults import AdapterError
+from autoscaler_adapter.core.model.errors import AdapterError
 
 MAX_CONNECTIONS = 64
 _MAX_HEAD_BYTES = 16 * 2**10
@@ -51,8 +51,8 @@ async def listening(address: str, routes: Routes) -> AsyncIterator[str]:
         cause = (
             error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
         )
-        cure = "stop what listens there, or change http.address"
-        raise AdapterError(f"cannot listen on {address} ({cause}); {cure}") from None
+        hint = "stop what listens there, or change http.address"
+        raise AdapterError(f"cannot listen on {address} ({cause}); {hint}") from None
     try:
         yield f"{address.rpartition(':')[0]}:{server.sockets[0].getsockname()[1]}"
     finally:

@@ -8,9 +8,9 @@ import httpx2
 from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
 
 from autoscaler_adapter.config import KubernetesConfig
-from autoscaler_adapter.core.faults import AdapterError
-from autoscaler_adapter.core.text import clip
-from autoscaler_adapter.telemetry import conceal, mask
+from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.telemetry import redact, register_secret
+from autoscaler_adapter.util.text import clip
 
 TIMEOUT = 10.0
 _LONGEST_CAUSE = 400
@@ -19,8 +19,8 @@ _LONGEST_CAUSE = 400
 class KubeError(AdapterError):
     """`status` is the HTTP status, or 0 where the API server gave none."""
 
-    def __init__(self, cause: str, cure: str, status: int = 0) -> None:
-        super().__init__(f"{clip(mask(cause), _LONGEST_CAUSE)}; {cure}")
+    def __init__(self, cause: str, hint: str, status: int = 0) -> None:
+        super().__init__(f"{clip(redact(cause), _LONGEST_CAUSE)}; {hint}")
         self.status = status
 
 
@@ -61,16 +61,16 @@ def explained(doing: str) -> Iterator[None]:
         raise KubeError(f"cannot {doing}: {error}", "mend the credentials") from None
     except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
         cause = f"cannot {doing}: {str(error) or type(error).__name__}"
-        cure = "check that the API server is up, and the address and CA that `kubernetes` gives"
-        raise KubeError(cause, cure) from None
+        hint = "check that the API server is up, and the address and CA that `kubernetes` gives"
+        raise KubeError(cause, hint) from None
 
 
 def refusal(doing: str, status: int, message: str) -> KubeError:
-    cure = {
+    hint = {
         401: "renew the credentials that `kubernetes` gives",
         403: "grant that to the adapter's account",
     }.get(status, "see the API server's log")
-    return KubeError(f"cannot {doing}: {message.strip()} (HTTP {status})", cure, status)
+    return KubeError(f"cannot {doing}: {message.strip()} (HTTP {status})", hint, status)
 
 
 def _open(config: KubernetesConfig, timeout: float) -> Kube:
@@ -80,14 +80,14 @@ def _open(config: KubernetesConfig, timeout: float) -> Kube:
         if context is None or context.user is None:
             raise ConfigError("its current context has no user")
         for secret in (context.user.token, context.user.password, context.user.client_key_data):
-            conceal(secret or "")
+            register_secret(secret or "")
         limit = httpx2.Timeout(timeout)
         return Kube(AsyncClient(context, timeout=limit, field_manager="autoscaler-adapter"))
     except Exception as error:  # lightkube lets through whatever a malformed file sets off
         # A parser's message may quote the file, and so a token.
         why = str(error) if isinstance(error, ConfigError | OSError) else "it is malformed"
         if path:
-            cure = "point kubernetes.kubeconfig at a file that kubectl accepts"
-            raise KubeError(f"cannot use the kubeconfig {path}: {why}", cure) from None
-        cure = "mount its token, or outside a cluster set kubernetes.kubeconfig"
-        raise KubeError(f"cannot use the pod's service account: {why}", cure) from None
+            hint = "point kubernetes.kubeconfig at a file that kubectl accepts"
+            raise KubeError(f"cannot use the kubeconfig {path}: {why}", hint) from None
+        hint = "mount its token, or outside a cluster set kubernetes.kubeconfig"
+        raise KubeError(f"cannot use the pod's service account: {why}", hint) from None

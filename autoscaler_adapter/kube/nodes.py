@@ -12,7 +12,7 @@ from http import HTTPStatus
 import httpx2
 import msgspec
 
-from autoscaler_adapter.core.tending import Chore, Delete, Node
+from autoscaler_adapter.core.nodes.actions import Delete, Node, NodeAction
 from autoscaler_adapter.kube.client import TIMEOUT, Kube, KubeError, explained, refusal
 
 _NODES = "api/v1/nodes"
@@ -103,11 +103,11 @@ class Nodes:
         """Raise unless the API server answers now. A frozen one looks like a quiet one."""
         await self._page({"limit": "1"})
 
-    async def carry_out(self, chore: Chore, timeout: float) -> bool:
+    async def carry_out(self, action: NodeAction, timeout: float) -> bool:
         """False if the Node is no longer exactly the one that the decision was made on."""
-        node = chore.node
+        node = action.node
         path, same = f"{_NODES}/{node.name}", {"uid": node.uid, "resourceVersion": node.version}
-        if isinstance(chore, Delete):
+        if isinstance(action, Delete):
             verb = "delete"
             request = self._http.build_request("DELETE", path, json={"preconditions": same})
         else:
@@ -117,7 +117,7 @@ class Nodes:
                 path,
                 params={"fieldManager": "autoscaler-adapter"},
                 headers={"Content-Type": "application/merge-patch+json"},
-                json={"metadata": same, "spec": {"providerID": chore.machine.provider_id}},
+                json={"metadata": same, "spec": {"providerID": action.machine.provider_id}},
             )
         with explained(f"{verb} the Node {node.name}"):
             async with asyncio.timeout(min(timeout, TIMEOUT)):

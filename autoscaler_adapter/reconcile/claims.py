@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from autoscaler_adapter.core.observe import Owner
+from autoscaler_adapter.core.sync.observe import Owner
 from autoscaler_adapter.store import Store
 
 

@@ -9,12 +9,12 @@ from functools import partial
 import structlog
 
 from autoscaler_adapter.config import Config
-from autoscaler_adapter.core.conditions import Condition
-from autoscaler_adapter.core.faults import UnavailableError
-from autoscaler_adapter.core.review import announce
-from autoscaler_adapter.core.tending import misjudged, record_registration
+from autoscaler_adapter.core.model.conditions import Condition
+from autoscaler_adapter.core.model.errors import UnavailableError
+from autoscaler_adapter.core.nodes.actions import misjudged, record_registration
+from autoscaler_adapter.core.sync.review import announce
 from autoscaler_adapter.reconcile.claims import Claims
-from autoscaler_adapter.reconcile.waiting import Turnstile, nap
+from autoscaler_adapter.reconcile.waiting import Turnstile, wait_for
 from autoscaler_adapter.reconcile.worker import ACTOR, PoolWorker
 from autoscaler_adapter.store import Lease, LeaseLostError, Store
 
@@ -36,9 +36,9 @@ class Reconciler:
         store.on_change(self._wake)
         self._nodes = None
         if config.kubernetes:
-            from autoscaler_adapter.reconcile.nodes import NodeKeeper
+            from autoscaler_adapter.reconcile.nodes import NodeController
 
-            self._nodes = NodeKeeper(config.kubernetes, store, lambda: self._config.specs, show)
+            self._nodes = NodeController(config.kubernetes, store, lambda: self._config.specs, show)
 
     def configure(self, config: Config) -> None:
         self._config = config
@@ -75,7 +75,9 @@ class Reconciler:
                     await self._store.refresh(lease.remaining / 2)  # see all the last leader did
                     return
             timing = self._config.reconcile
-            await nap(self._store.lease_freed, min(timing.interval, timing.lease_duration / 3) / 2)
+            await wait_for(
+                self._store.lease_freed, min(timing.interval, timing.lease_duration / 3) / 2
+            )
 
     async def _keep(self, lease: Lease) -> None:
         """Renew it. The end of its time raises, even in the middle of a renewal."""
@@ -104,7 +106,7 @@ class Reconciler:
             await self._announce_abandoned(lease)
             if not self._nodes:
                 await self._clear_unregistered(lease)
-            await nap(self._reconfigured, config.reconcile.interval)
+            await wait_for(self._reconfigured, config.reconcile.interval)
 
     async def _announce_abandoned(self, lease: Lease) -> None:
         for name in self._store.pools.keys() - self._config.specs.keys():
@@ -115,7 +117,7 @@ class Reconciler:
 
     async def _clear_unregistered(self, lease: Lease) -> None:
         """Without `kubernetes`, nothing would ever see those Nodes join."""
-        clear = partial(record_registration, census=None)
+        clear = partial(record_registration, index=None)
         for name, pool in list(self._store.pools.items()):
             if misjudged(pool, None, time.time()):
                 with suppress(UnavailableError):

@@ -9,25 +9,25 @@ from functools import partial
 import structlog
 
 from autoscaler_adapter.config import KubernetesConfig
-from autoscaler_adapter.core.backoff import BACKEND_CALL, NO_RETRY, Backoff, Retry
-from autoscaler_adapter.core.conditions import Condition
-from autoscaler_adapter.core.faults import UnavailableError
-from autoscaler_adapter.core.pool import Decision
-from autoscaler_adapter.core.spec import PoolSpec
-from autoscaler_adapter.core.tending import (
-    Census,
-    Chore,
+from autoscaler_adapter.core.model.conditions import Condition, ConditionType
+from autoscaler_adapter.core.model.errors import UnavailableError
+from autoscaler_adapter.core.model.pool import Decision
+from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.nodes.actions import (
     Fill,
-    chore_for,
+    NodeAction,
+    NodeIndex,
+    action_for,
     misjudged,
-    record_chores,
+    record_actions,
     record_registration,
 )
 from autoscaler_adapter.kube.client import KubeError, connect
 from autoscaler_adapter.kube.nodes import Nodes
-from autoscaler_adapter.reconcile.waiting import nap
+from autoscaler_adapter.reconcile.waiting import wait_for
 from autoscaler_adapter.reconcile.worker import ACTOR
 from autoscaler_adapter.store import Lease, LeaseLostError, Store
+from autoscaler_adapter.util.backoff import BACKEND_CALL, NO_RETRY, Backoff, Retry
 
 _RECONNECT = Backoff(first=1, longest=30)
 _IDLE_ROUND = 30.0  # for what falls due by time alone
@@ -38,7 +38,7 @@ _LOOKUPS_PER_TURN = 1_000  # of one Node in one pool, before others get the even
 log = structlog.get_logger()
 
 
-class NodeKeeper:
+class NodeController:
     def __init__(
         self,
         access: KubernetesConfig,
@@ -51,7 +51,7 @@ class NodeKeeper:
         self._outages = 0
         self._shown = ""
         self._retries: dict[str, tuple[Retry, str]] = {}  # by the Node's UID, with the cause
-        self._unrecorded: dict[str, list[Chore]] = {}
+        self._unrecorded: dict[str, list[NodeAction]] = {}
         store.on_change(lambda _: self.wake())
 
     def wake(self) -> None:
@@ -93,42 +93,42 @@ class NodeKeeper:
             # However busy the cluster is, these rounds take a small share of a core.
             await asyncio.sleep(min(_LEAST_REST + 10 * (time.thread_time() - began), 5))
             waits = (retry.not_before - time.time() for retry, _ in self._retries.values())
-            await nap(self._woken, min([_IDLE_ROUND, *waits]))
+            await wait_for(self._woken, min([_IDLE_ROUND, *waits]))
 
     async def _do_chores(self, nodes: Nodes, lease: Lease) -> None:
         pools = self._store.pools.values()
-        census = Census(list(nodes.by_name.values()))
+        index = NodeIndex(list(nodes.by_name.values()))
         per_turn = max(1, _LOOKUPS_PER_TURN // (len(pools) + 1))
         retries = {}
-        for count, seen in enumerate(census.unclaimed(pools)):
+        for count, seen in enumerate(index.unclaimed(pools)):
             if count % per_turn == 0:
                 await asyncio.sleep(0)
             # Nothing is awaited between this decision and its request.
             node, now = nodes.by_name.get(seen.name), time.time()
-            chore = node and chore_for(node, pools, self._specs(), census.provider_ids, now)
-            if not chore:
+            action = node and action_for(node, pools, self._specs(), index.provider_ids, now)
+            if not action:
                 continue
-            retry, cause = self._retries.get(chore.node.uid, (NO_RETRY, ""))
+            retry, cause = self._retries.get(action.node.uid, (NO_RETRY, ""))
             if now < retry.not_before or not nodes.current:
-                retries[chore.node.uid] = retry, cause
-            elif (failure := await self._attempt(nodes, chore, lease)) is not None:
-                retries[chore.node.uid] = retry.after_failure(BACKEND_CALL, now), failure
-            elif isinstance(chore, Fill):
-                census.provider_ids.add(chore.machine.provider_id)
+                retries[action.node.uid] = retry, cause
+            elif (failure := await self._attempt(nodes, action, lease)) is not None:
+                retries[action.node.uid] = retry.after_failure(BACKEND_CALL, now), failure
+            elif isinstance(action, Fill):
+                index.provider_ids.add(action.machine.provider_id)
         self._retries = retries
 
-    async def _attempt(self, nodes: Nodes, chore: Chore, lease: Lease) -> str | None:
+    async def _attempt(self, nodes: Nodes, action: NodeAction, lease: Lease) -> str | None:
         """None once it is done; else the cause, which is empty if the Node only changed."""
         lease.require()
         try:
-            if not await nodes.carry_out(chore, timeout=lease.remaining):
+            if not await nodes.carry_out(action, timeout=lease.remaining):
                 return ""
         except KubeError as error:
             if error.status in (0, 401, 429):  # no other Node would fare better
                 raise
             return str(error)
-        done = self._unrecorded.setdefault(chore.pool, [])
-        done.append(chore)
+        done = self._unrecorded.setdefault(action.pool, [])
+        done.append(action)
         if len(done) % _CHORES_PER_ENTRY == 0:
             await self._record(lease)
         return None
@@ -136,20 +136,20 @@ class NodeKeeper:
     async def _record(self, lease: Lease) -> None:
         """What MongoDB does not take now is kept for the next round."""
         for pool, done in list(self._unrecorded.items()):
-            if not await self._write(pool, partial(record_chores, done=tuple(done)), lease):
+            if not await self._write(pool, partial(record_actions, done=tuple(done)), lease):
                 return
             del self._unrecorded[pool]
 
     async def _check_registration(self, nodes: Nodes, lease: Lease) -> None:
-        census = Census(list(nodes.by_name.values()))
+        index = NodeIndex(list(nodes.by_name.values()))
         for name in list(self._specs()):
             await asyncio.sleep(0)
-            wrong = misjudged(self._store.pool(name), census, time.time())
+            wrong = misjudged(self._store.pool(name), index, time.time())
             if any(not machine.unregistered for machine in wrong):
                 await nodes.probe()
-                census = Census(list(nodes.by_name.values()))
+                index = NodeIndex(list(nodes.by_name.values()))
             if wrong and nodes.current:
-                await self._write(name, partial(record_registration, census=census), lease)
+                await self._write(name, partial(record_registration, index=index), lease)
 
     async def _write(self, pool: str, decision: Decision, lease: Lease) -> bool:
         with suppress(UnavailableError, LeaseLostError):
@@ -161,7 +161,7 @@ class NodeKeeper:
         if trouble == self._shown:
             return
         self._shown = trouble
-        self._show([Condition("KubernetesUnavailable", trouble)] if trouble else [])
+        self._show([Condition(ConditionType.KUBERNETES_UNAVAILABLE, trouble)] if trouble else [])
         if trouble:
             log.warning("cannot tend Nodes", cause=trouble)
         else:

@@ -7,7 +7,7 @@ from contextlib import suppress
 _TIMER_RESOLUTION = 0.001
 
 
-async def nap(event: asyncio.Event, seconds: float) -> None:
+async def wait_for(event: asyncio.Event, seconds: float) -> None:
     """Return when `event` is set or the time is up, and clear it."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds + _TIMER_RESOLUTION):

@@ -10,12 +10,13 @@ from functools import partial
 import structlog
 
 from autoscaler_adapter.config import Config
-from autoscaler_adapter.core.faults import ErrorKind, Fault, UnavailableError
-from autoscaler_adapter.core.history import Verdict
-from autoscaler_adapter.core.limits import MACHINES_PER_WRITE
-from autoscaler_adapter.core.listing import Listing
-from autoscaler_adapter.core.observe import listing_failed, observe
-from autoscaler_adapter.core.plan import (
+from autoscaler_adapter.core.model.errors import ErrorKind, Fault, UnavailableError
+from autoscaler_adapter.core.model.history import Verdict
+from autoscaler_adapter.core.model.limits import MACHINES_PER_WRITE
+from autoscaler_adapter.core.model.listing import Listing
+from autoscaler_adapter.core.model.pool import Decision, Pool
+from autoscaler_adapter.core.sync.observe import listing_failed, observe
+from autoscaler_adapter.core.sync.plan import (
     Call,
     Progress,
     call_begun,
@@ -24,12 +25,11 @@ from autoscaler_adapter.core.plan import (
     listing_due_at,
     retry_due_at,
 )
-from autoscaler_adapter.core.pool import Decision, Pool
-from autoscaler_adapter.core.review import announce, announce_damage, review
+from autoscaler_adapter.core.sync.review import announce, announce_corruption, review
 from autoscaler_adapter.drivers import DriverError
-from autoscaler_adapter.drivers.backend import Backend
+from autoscaler_adapter.drivers.runner import DriverRunner
 from autoscaler_adapter.reconcile.claims import Claims
-from autoscaler_adapter.reconcile.waiting import Turnstile, nap
+from autoscaler_adapter.reconcile.waiting import Turnstile, wait_for
 from autoscaler_adapter.store import Lease, LeaseLostError, Store
 
 ACTOR = "reconciler"
@@ -51,7 +51,7 @@ class PoolWorker:
         self._name = name
         self._store, self._lease, self._claims = store, lease, claims
         self._turnstile = turnstile  # shared, since many pools fall due together
-        self._backend = Backend(config, name)
+        self._backend = DriverRunner(config, name)
         self._spec, self._interval = config.specs[name], config.reconcile.interval
         self._progress = Progress()
         self._reloads = 0
@@ -60,7 +60,7 @@ class PoolWorker:
         self._reviewed: object = None
         self._review_at = 0.0
         self._last_seen = store.pool(name)
-        self._damage_told = ""
+        self._corruption_announced = ""
         self._warned: Sequence[str] = ()
 
     def wake(self) -> None:
@@ -79,7 +79,7 @@ class PoolWorker:
             async with asyncio.TaskGroup() as tasks:
                 while self._lease.remaining:
                     wake_at = self._start_due_work(tasks, time.time())
-                    await nap(self._woken, min(wake_at - time.time(), self._interval))
+                    await wait_for(self._woken, min(wake_at - time.time(), self._interval))
         except Exception:
             # A bug that this pool's state sets off stops it alone, until the leader restarts it.
             log.exception("a pool's worker crashed, and will be restarted", pool=self._name)
@@ -98,7 +98,7 @@ class PoolWorker:
             tasks.create_task(self._call(call))
 
         wake_at = retry_due_at(pool, self._progress, now)
-        state = pool.stamps, pool.damage
+        state = pool.stamps, pool.corruption
         if not self._reviewing and (state != self._reviewed or now >= self._review_at):
             self._reviewing, self._reviewed, self._review_at = True, state, wake_at
             tasks.create_task(self._review())
@@ -180,15 +180,17 @@ class PoolWorker:
 
     async def _store_write(self, call: Call) -> bool:
         verdict = await self._write(partial(call_begun, spec=self._spec, call=call))
-        group = verdict.pool.facts.group
+        group = verdict.pool.status.group
         return group is not None and group.pending == call.write
 
     async def _review(self) -> None:
         try:
-            damage = self._store.pool(self._name).damage
-            cause = damage.cause if damage else ""
-            await self._write(*([announce_damage] if cause != self._damage_told else []))
-            self._damage_told = cause
+            corruption = self._store.pool(self._name).corruption
+            cause = corruption.cause if corruption else ""
+            await self._write(
+                *([announce_corruption] if cause != self._corruption_announced else [])
+            )
+            self._corruption_announced = cause
         except (UnavailableError, LeaseLostError):
             pass  # every listing reviews too
         finally:

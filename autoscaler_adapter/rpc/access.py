@@ -12,7 +12,7 @@ import structlog
 from cryptography import x509
 
 from autoscaler_adapter.config import Config
-from autoscaler_adapter.core.text import clip, printable, some
+from autoscaler_adapter.util.text import clip, printable, some
 
 Context = grpc.aio.ServicerContext[Any, Any]
 _Method = TypeVar("_Method", bound=Callable[[Any, Context], Any])
@@ -89,8 +89,8 @@ class Access:
                 return _Client(name, end_at=certificate.not_valid_after_utc.timestamp())
         has = clip(printable(some(names))) or "no readable name"
         log.warning("refused a client that is not in grpc.tls.allowedClients", names=has)
-        cure = "add one of its names to grpc.tls.allowedClients"
-        return _Client("", f"the client certificate ({has}) is not allowed; {cure}")
+        hint = "add one of its names to grpc.tls.allowedClients"
+        return _Client("", f"the client certificate ({has}) is not allowed; {hint}")
 
 
 def _names(certificate: x509.Certificate) -> list[str]:

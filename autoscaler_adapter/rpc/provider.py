@@ -9,13 +9,13 @@ from functools import partial
 from google.protobuf.any_pb2 import Any as AnyMessage
 
 from autoscaler_adapter._pb import externalgrpc_pb2 as pb
-from autoscaler_adapter.core import nodes, pricing, scaling
-from autoscaler_adapter.core.faults import AdapterError, Code, RefusedError
-from autoscaler_adapter.core.limits import MAX_RECORDS
-from autoscaler_adapter.core.pool import Decision
+from autoscaler_adapter.core.model.errors import AdapterError, Code, RefusedError
+from autoscaler_adapter.core.model.limits import MAX_RECORDS
+from autoscaler_adapter.core.model.pool import Decision
+from autoscaler_adapter.core.requests import identity, pricing, scaling
 from autoscaler_adapter.rpc import wire
 from autoscaler_adapter.rpc.access import Access, Context
-from autoscaler_adapter.rpc.offers import Offers
+from autoscaler_adapter.rpc.reply_cache import ReplyCache
 from autoscaler_adapter.store import Store
 
 _EMPTY = b""
@@ -25,10 +25,10 @@ _LONGEST_WAIT = 4.5  # the autoscaler's own deadline is 5 s
 
 class Provider:
     def __init__(
-        self, offers: Offers, store: Store, access: Access, refreshed: Callable[[], None]
+        self, replies: ReplyCache, store: Store, access: Access, refreshed: Callable[[], None]
     ) -> None:
         self._caller = access.caller
-        self._offers = offers
+        self._replies = replies
         self._store = store
         self._refreshed = refreshed
         self._sightings: dict[str, asyncio.Task[None]] = {}
@@ -43,7 +43,7 @@ class Provider:
         return _EMPTY
 
     async def NodeGroups(self, request: pb.NodeGroupsRequest, context: Context) -> bytes:
-        groups = [offer.group for offer in self._offers.all()]
+        groups = [offer.group for offer in self._replies.all()]
         return pb.NodeGroupsResponse(nodeGroups=groups).SerializeToString()
 
     async def NodeGroupForNode(
@@ -51,32 +51,32 @@ class Provider:
     ) -> bytes:
         node = request.node
         provider_id = node.providerID
-        found = nodes.locate(self._offers.pools().values(), provider_id, node.name)
+        found = identity.locate(self._replies.pools().values(), provider_id, node.name)
         if found is None:
             return _NO_GROUP
         pool, machine = found
         if machine.sighting or not provider_id or provider_id != machine.provider_id:
             ref = wire.node_ref(node)
             if (
-                not pool.damage
-                and nodes.sighting_after(machine, ref, time.time()) != machine.sighting
+                not pool.corruption
+                and identity.sighting_after(machine, ref, time.time()) != machine.sighting
             ):
                 self._record_sighting(pool.name, ref, self._caller(context))
-        return self._offers.get(pool.name).group_reply
+        return self._replies.get(pool.name).group_reply
 
     async def NodeGroupTargetSize(
         self, request: pb.NodeGroupTargetSizeRequest, context: Context
     ) -> bytes:
-        return self._offers.get(request.id).size_reply
+        return self._replies.get(request.id).size_reply
 
     async def NodeGroupNodes(self, request: pb.NodeGroupNodesRequest, context: Context) -> bytes:
-        return self._offers.get(request.id).nodes_reply
+        return self._replies.get(request.id).nodes_reply
 
     async def NodeGroupIncreaseSize(
         self, request: pb.NodeGroupIncreaseSizeRequest, context: Context
     ) -> bytes:
         decision = partial(
-            scaling.increase, spec=self._offers.spec(request.id), delta=request.delta
+            scaling.increase, spec=self._replies.spec(request.id), delta=request.delta
         )
         return await self._write(request.id, decision, context)
 
@@ -84,14 +84,14 @@ class Provider:
         self, request: pb.NodeGroupDecreaseTargetSizeRequest, context: Context
     ) -> bytes:
         decision = partial(
-            scaling.decrease, spec=self._offers.spec(request.id), delta=request.delta
+            scaling.decrease, spec=self._replies.spec(request.id), delta=request.delta
         )
         return await self._write(request.id, decision, context)
 
     async def NodeGroupDeleteNodes(
         self, request: pb.NodeGroupDeleteNodesRequest, context: Context
     ) -> bytes:
-        spec = self._offers.spec(request.id)
+        spec = self._replies.spec(request.id)
         if len(request.nodes) > MAX_RECORDS:
             message = f"a pool has at most {MAX_RECORDS} machines; name each node once"
             raise RefusedError(Code.INVALID_ARGUMENT, message)
@@ -103,23 +103,23 @@ class Provider:
     async def NodeGroupTemplateNodeInfo(
         self, request: pb.NodeGroupTemplateNodeInfoRequest, context: Context
     ) -> bytes:
-        return wire.template_reply(self._offers.spec(request.id)).SerializeToString()
+        return wire.template_reply(self._replies.spec(request.id)).SerializeToString()
 
     async def NodeGroupGetOptions(
         self, request: pb.NodeGroupAutoscalingOptionsRequest, context: Context
     ) -> bytes:
-        overrides = self._offers.spec(request.id).options
+        overrides = self._replies.spec(request.id).options
         if overrides is None:
             return _EMPTY
         return wire.options_reply(overrides, request.defaults).SerializeToString()
 
     async def GPULabel(self, request: pb.GPULabelRequest, context: Context) -> bytes:
-        return pb.GPULabelResponse(label=self._offers.config.gpu_label).SerializeToString()
+        return pb.GPULabelResponse(label=self._replies.config.gpu_label).SerializeToString()
 
     async def GetAvailableGPUTypes(
         self, request: pb.GetAvailableGPUTypesRequest, context: Context
     ) -> bytes:
-        types = (spec.template.gpu_type for spec in self._offers.config.specs.values())
+        types = (spec.template.gpu_type for spec in self._replies.config.specs.values())
         known = {gpu_type: AnyMessage() for gpu_type in types if gpu_type}
         return pb.GetAvailableGPUTypesResponse(gpuTypes=known).SerializeToString()
 
@@ -127,15 +127,15 @@ class Provider:
         self, request: pb.PricingNodePriceRequest, context: Context
     ) -> bytes:
         node = wire.node_ref(request.node)
-        found = nodes.locate(self._offers.pools().values(), node.provider_id, node.name)
+        found = identity.locate(self._replies.pools().values(), node.provider_id, node.name)
         pool = (
-            found[0].name if found else pricing.template_pool(node.name, self._offers.config.specs)
+            found[0].name if found else pricing.template_pool(node.name, self._replies.config.specs)
         )
         if pool is None:
             raise RefusedError(
                 Code.NOT_FOUND, f"node {str(node)!r} is in no pool, so it has no price"
             )
-        price = pricing.node_price(self._offers.spec(pool), wire.hours(request))
+        price = pricing.node_price(self._replies.spec(pool), wire.hours(request))
         return pb.PricingNodePriceResponse(price=price).SerializeToString()
 
     async def PricingPodPrice(self, request: pb.PricingPodPriceRequest, context: Context) -> bytes:
@@ -148,14 +148,14 @@ class Provider:
         )
         return _EMPTY
 
-    def _record_sighting(self, pool: str, node: nodes.NodeRef, actor: str) -> None:
+    def _record_sighting(self, pool: str, node: identity.NodeRef, actor: str) -> None:
         """In the background, since a read waits for nothing. A later delete queues behind it."""
 
         async def record() -> None:
             try:
                 with suppress(AdapterError):  # the next loop's call tries again
                     await self._store.write(
-                        pool, partial(nodes.record_sighting, node=node), actor=actor
+                        pool, partial(identity.record_sighting, node=node), actor=actor
                     )
             finally:
                 del self._sightings[node.name]

@@ -12,13 +12,13 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_g
 
 from autoscaler_adapter._pb import externalgrpc_pb2 as pb
 from autoscaler_adapter.config import Config
-from autoscaler_adapter.core.faults import AdapterError, RefusedError, UnavailableError
-from autoscaler_adapter.core.text import clip, printable
+from autoscaler_adapter.core.model.errors import AdapterError, RefusedError, UnavailableError
 from autoscaler_adapter.rpc.access import Access, Context
 from autoscaler_adapter.rpc.provider import Provider
 from autoscaler_adapter.rpc.tls import Tls
-from autoscaler_adapter.telemetry import mask
+from autoscaler_adapter.telemetry import redact
 from autoscaler_adapter.telemetry.timings import rpcs
+from autoscaler_adapter.util.text import clip, printable
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["CloudProvider"]
 SERVICE_NAME: str = _SERVICE.full_name
@@ -63,8 +63,8 @@ class Server:
             else:
                 port = self._server.add_insecure_port(wanted)
         except RuntimeError:
-            cure = "stop what listens there, or change grpc.address"
-            raise AdapterError(f"cannot listen on {wanted}; {cure}") from None
+            hint = "stop what listens there, or change grpc.address"
+            raise AdapterError(f"cannot listen on {wanted}; {hint}") from None
         self.address = f"{wanted.rpartition(':')[0]}:{port}"
 
     async def start(self) -> None:
@@ -112,6 +112,6 @@ def _answering(
         finally:
             timings.observe(perf_counter() - begun_at)
         timings.errors[code.name] += 1
-        return await context.abort(code, clip(printable(mask(message))))
+        return await context.abort(code, clip(printable(redact(message))))
 
     return answer

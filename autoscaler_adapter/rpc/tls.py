@@ -18,7 +18,7 @@ from autoscaler_adapter.config import Config, ConfigError, TlsConfig
 from autoscaler_adapter.config.live import not_applied
 from autoscaler_adapter.config.problems import Problem
 from autoscaler_adapter.config.watch import Watch
-from autoscaler_adapter.core.conditions import Condition
+from autoscaler_adapter.core.model.conditions import Condition
 
 _T = TypeVar("_T")
 _PEM = serialization.Encoding.PEM

@@ -2,11 +2,11 @@
 
 from autoscaler_adapter._pb import externalgrpc_pb2 as pb
 from autoscaler_adapter._pb import kubernetes_pb2 as k8s
-from autoscaler_adapter.core.faults import Code, RefusedError
-from autoscaler_adapter.core.nodes import NodeRef
-from autoscaler_adapter.core.pricing import TEMPLATE_PREFIX, Resources
-from autoscaler_adapter.core.spec import Options, PoolSpec
-from autoscaler_adapter.core.text import clip
+from autoscaler_adapter.core.model.errors import Code, RefusedError
+from autoscaler_adapter.core.model.spec import Options, PoolSpec
+from autoscaler_adapter.core.requests.identity import NodeRef
+from autoscaler_adapter.core.requests.pricing import TEMPLATE_PREFIX, Resources
+from autoscaler_adapter.util.text import clip
 
 _FAKE_NODE_REASON = "k8s.io/cluster-autoscaler/fake-node-reason"
 # Longer than any name or id that we hold, so what is cut matches nothing.

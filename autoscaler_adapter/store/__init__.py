@@ -4,15 +4,15 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 
-from autoscaler_adapter.core.cluster import Replica
-from autoscaler_adapter.core.history import Entry, Verdict
-from autoscaler_adapter.core.pool import Decision, Pool
+from autoscaler_adapter.core.model.history import Entry, Verdict
+from autoscaler_adapter.core.model.pool import Decision, Pool
+from autoscaler_adapter.core.model.replica import Replica
 from autoscaler_adapter.store import history
+from autoscaler_adapter.store.cache import Cache
 from autoscaler_adapter.store.database import TIMEOUT, Database, within
-from autoscaler_adapter.store.documents import REPLICAS, stored_at
 from autoscaler_adapter.store.follow import follow
 from autoscaler_adapter.store.lease import Lease, LeaseLostError, lease_holder
-from autoscaler_adapter.store.snapshot import Snapshot
+from autoscaler_adapter.store.schema import REPLICAS, stored_at
 from autoscaler_adapter.store.tasks import Tasks
 from autoscaler_adapter.store.writer import Request, Writer
 
@@ -27,37 +27,37 @@ class Store:
     def __init__(self, uri: str, database: str, cluster: str) -> None:
         self._database = Database(uri, database, cluster)
         self._tasks = Tasks()
-        self._snapshot = Snapshot(self._database, self._tasks)
-        self._writer = Writer(self._database, self._snapshot, self._tasks)
-        self.pools: Mapping[str, Pool] = self._snapshot.pools
+        self._cache = Cache(self._database, self._tasks)
+        self._writer = Writer(self._database, self._cache, self._tasks)
+        self.pools: Mapping[str, Pool] = self._cache.pools
         """The snapshot: every stored pool, configured or not."""
-        self.loaded = self._snapshot.loaded
+        self.loaded = self._cache.loaded
         self.lease_freed = asyncio.Event()
 
     @property
     def in_touch(self) -> bool:
         """Whether `follow` is keeping the snapshot current."""
-        return self._snapshot.in_touch
+        return self._cache.in_touch
 
     def pool(self, name: str) -> Pool:
         """From the snapshot. One that was never stored is empty."""
-        return self._snapshot.get(name)
+        return self._cache.get(name)
 
     def on_change(self, listener: Callable[[str], None]) -> None:
         """Call `listener` with a pool's name whenever the snapshot of that pool is replaced."""
-        self._snapshot.listeners.append(listener)
+        self._cache.listeners.append(listener)
 
     async def load(self) -> None:
         """Read and check every record, once."""
         await self._database.require_transactions()
-        await self._snapshot.sync(6 * TIMEOUT, everything=True)
+        await self._cache.sync(6 * TIMEOUT, everything=True)
 
     async def refresh(self, timeout: float = TIMEOUT) -> None:
-        await self._snapshot.sync(timeout)
+        await self._cache.sync(timeout)
 
     async def follow(self) -> None:
         """Load the snapshot and keep it current, until cancelled."""
-        await follow(self._database, self._snapshot, self.lease_freed.set)
+        await follow(self._database, self._cache, self.lease_freed.set)
 
     async def write(
         self,

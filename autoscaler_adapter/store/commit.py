@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pymongo import DeleteMany, ReplaceOne
 from pymongo.errors import DuplicateKeyError
 
-from autoscaler_adapter.core.history import Step
-from autoscaler_adapter.core.pool import Pool
+from autoscaler_adapter.core.model.history import Step
+from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.store import history
 from autoscaler_adapter.store.database import Database, Document, Session
-from autoscaler_adapter.store.documents import (
+from autoscaler_adapter.store.schema import (
     GONE,
     MACHINES,
     Head,
@@ -81,7 +81,7 @@ def _write_machines(database: Database, session: Session, commit: Commit) -> Non
         whole = {**scope, "revision": pool.revision, "providerID": "", **document, **more}
         return ReplaceOne({"_id": database.key(pool.name, document["name"])}, whole, upsert=True)
 
-    gone = [record for change in changes for record in change.gone]
+    gone = [record for change in changes for record in change.removed]
     put = dict.fromkeys(machine.name for change in changes for machine in change.put)
     live = [pool.machines.by_name[name] for name in put if name in pool.machines.by_name]
 

@@ -18,10 +18,10 @@ from pymongo.errors import PyMongoError
 from pymongo.read_concern import ReadConcern
 from pymongo.synchronous import monitor
 
-from autoscaler_adapter.core.faults import AdapterError, UnavailableError
-from autoscaler_adapter.core.roster import REMEMBERED_FOR
-from autoscaler_adapter.core.text import clip
-from autoscaler_adapter.telemetry import mask
+from autoscaler_adapter.core.model.errors import AdapterError, UnavailableError
+from autoscaler_adapter.core.model.index import REMEMBERED_FOR
+from autoscaler_adapter.telemetry import redact
+from autoscaler_adapter.util.text import clip
 
 Document = dict[str, Any]
 Session = ClientSession
@@ -52,7 +52,9 @@ def within(seconds: float) -> Iterator[None]:
         with pymongo.timeout(seconds):
             yield
     except PyMongoError as error:
-        cause = clip(mask(str(error)).split(" (configured timeouts")[0].split(", Timeout:")[0], 300)
+        cause = clip(
+            redact(str(error)).split(" (configured timeouts")[0].split(", Timeout:")[0], 300
+        )
         raise UnavailableError(
             f"MongoDB is unavailable ({cause}); check that it runs, and mongo.uri"
         ) from error
@@ -76,7 +78,7 @@ class Database:
             )
             self.root = self._client[name]
         except (PyMongoError, ValueError, OSError) as error:
-            raise AdapterError(f"cannot use mongo.uri ({mask(str(error))}); correct it") from None
+            raise AdapterError(f"cannot use mongo.uri ({redact(str(error))}); correct it") from None
         self.blocking: pymongo.database.Database[Document] = self.root.delegate
         self._threads = ThreadPoolExecutor(_TRANSACTIONS_AT_ONCE, "transaction")
         self.pools = self.root.pools

@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import structlog
 
-from autoscaler_adapter.core.backoff import Backoff
-from autoscaler_adapter.core.faults import UnavailableError
+from autoscaler_adapter.core.model.errors import UnavailableError
+from autoscaler_adapter.store.cache import Cache
 from autoscaler_adapter.store.database import TIMEOUT, Database, Document, within
-from autoscaler_adapter.store.snapshot import Snapshot
+from autoscaler_adapter.util.backoff import Backoff
 
 _BACKOFF = Backoff(first=0.1, longest=2)
 _SWEEP_EVERY = 10.0
@@ -20,7 +20,7 @@ _POLL_TIMEOUT = 3.0
 log = structlog.get_logger()
 
 
-async def follow(database: Database, snapshot: Snapshot, lease_freed: Callable[[], None]) -> None:
+async def follow(database: Database, cache: Cache, lease_freed: Callable[[], None]) -> None:
     """Run until cancelled. After any surprise, start over from a full load."""
     failures, told = 0, ""
 
@@ -28,16 +28,16 @@ async def follow(database: Database, snapshot: Snapshot, lease_freed: Callable[[
         nonlocal failures
         if failures:
             log.info("MongoDB is back")
-        failures, snapshot.in_touch = 0, True
+        failures, cache.in_touch = 0, True
 
     while True:
         try:
             await database.require_transactions()
             await database.create_indexes()
-            await _follow_stream(database, snapshot, in_touch, lease_freed)
+            await _follow_stream(database, cache, in_touch, lease_freed)
         except UnavailableError as error:
-            snapshot.in_touch = False
-            if not failures or (not snapshot.loaded.is_set() and str(error) != told):
+            cache.in_touch = False
+            if not failures or (not cache.loaded.is_set() and str(error) != told):
                 log.warning("lost touch with MongoDB; retrying", cause=error)
             failures, told = failures + 1, str(error)
         await asyncio.sleep(_BACKOFF.delay(failures + 1))
@@ -45,7 +45,7 @@ async def follow(database: Database, snapshot: Snapshot, lease_freed: Callable[[
 
 async def _follow_stream(
     database: Database,
-    snapshot: Snapshot,
+    cache: Cache,
     loaded: Callable[[], None],
     lease_freed: Callable[[], None],
 ) -> None:
@@ -53,14 +53,14 @@ async def _follow_stream(
     try:
         with within(TIMEOUT):
             await stream.__aenter__()  # opened first, so that nothing after the load is missed
-        await snapshot.sync(_FIRST_LOAD_TIMEOUT, everything=True)
+        await cache.sync(_FIRST_LOAD_TIMEOUT, everything=True)
         loaded()
         swept_at = time.monotonic()
         while True:
             with within(_POLL_TIMEOUT):
                 event = await stream.try_next()
             if time.monotonic() - swept_at > _SWEEP_EVERY:
-                await snapshot.sync(TIMEOUT)
+                await cache.sync(TIMEOUT)
                 swept_at = time.monotonic()
             if event is None:
                 continue
@@ -68,8 +68,8 @@ async def _follow_stream(
                 lease_freed()
             elif not event["byHand"]:
                 name = event["key"].partition("/")[2]
-                if event.get("stamp") not in snapshot.get(name).stamps:
-                    snapshot.catch_up(name, event.get("stamp"))
+                if event.get("stamp") not in cache.get(name).stamps:
+                    cache.catch_up(name, event.get("stamp"))
             else:
                 return  # a drop, a restore or an edit by hand
     finally:

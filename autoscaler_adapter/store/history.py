@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from pymongo import InsertOne, UpdateOne
 
-from autoscaler_adapter.core.history import Entry, Outcome
-from autoscaler_adapter.core.machine import parse_pending_id
-from autoscaler_adapter.core.pool import Pool
+from autoscaler_adapter.core.model.history import Entry, Outcome
+from autoscaler_adapter.core.model.machine import parse_pending_id
+from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.store.database import TIMEOUT, Database, Document, Session, within
-from autoscaler_adapter.store.documents import ENTRIES, stored_at
-from autoscaler_adapter.telemetry import mask
+from autoscaler_adapter.store.schema import ENTRIES, stored_at
+from autoscaler_adapter.telemetry import redact
 
 
 def append(
@@ -22,7 +22,7 @@ def append(
     applied = 0
     for order, (entry, document) in enumerate(zip(entries, ENTRIES.encode(entries), strict=True)):
         document |= {"cluster": database.cluster, "revision": pool.revision, "order": order}
-        document["detail"] = mask(entry.detail)  # a refusal quotes its request
+        document["detail"] = redact(entry.detail)  # a refusal quotes its request
         document["storedAt"] = stored_at(entry.at)
         if entry.outcome is Outcome.APPLIED:
             writes.append(InsertOne({"_id": f"{commit}.{applied}", **document}))

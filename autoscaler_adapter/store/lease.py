@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 
 from pymongo.errors import DuplicateKeyError
 
-from autoscaler_adapter.core.faults import AdapterError
+from autoscaler_adapter.core.model.errors import AdapterError
 from autoscaler_adapter.store.database import TIMEOUT, Database, Document, Session, within
 
 # Judged by the server's clock, so that the replicas' clocks need not agree.

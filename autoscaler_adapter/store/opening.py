@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.store import Store
-from autoscaler_adapter.store.local import attach_uri, private_mongod
+from autoscaler_adapter.store.embedded.mongod import attach_uri, private_mongod
 
 _LOCAL_DATABASE = "autoscaler"
 

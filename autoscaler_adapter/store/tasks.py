@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import structlog
 
-from autoscaler_adapter.core.faults import AdapterError
+from autoscaler_adapter.core.model.errors import AdapterError
 
 _T = TypeVar("_T")
 

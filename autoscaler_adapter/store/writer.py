@@ -17,17 +17,17 @@ from functools import partial
 
 import structlog
 
-from autoscaler_adapter.core.backoff import Backoff
-from autoscaler_adapter.core.faults import UnavailableError
-from autoscaler_adapter.core.history import Entry, Outcome, Verdict, decide
-from autoscaler_adapter.core.limits import MACHINES_PER_WRITE
-from autoscaler_adapter.core.pool import Decision
+from autoscaler_adapter.core.model.errors import UnavailableError
+from autoscaler_adapter.core.model.history import Entry, Outcome, Verdict, decide
+from autoscaler_adapter.core.model.limits import MACHINES_PER_WRITE
+from autoscaler_adapter.core.model.pool import Decision
 from autoscaler_adapter.store import history
+from autoscaler_adapter.store.cache import Cache
 from autoscaler_adapter.store.commit import Commit, StaleError, write
 from autoscaler_adapter.store.database import Database, Session
 from autoscaler_adapter.store.lease import Lease, LeaseLostError
-from autoscaler_adapter.store.snapshot import Snapshot
 from autoscaler_adapter.store.tasks import Tasks
+from autoscaler_adapter.util.backoff import Backoff
 
 _BACKOFF = Backoff(first=0.004, longest=0.2)
 _LOOK_FOR_ORPHANS_AFTER = 6  # failures, about a quarter of a second
@@ -54,9 +54,9 @@ class _Attempt:
 
 
 class Writer:
-    def __init__(self, database: Database, snapshot: Snapshot, tasks: Tasks) -> None:
+    def __init__(self, database: Database, cache: Cache, tasks: Tasks) -> None:
         self._database = database
-        self._snapshot = snapshot
+        self._cache = cache
         self._tasks = tasks
         self._queues: dict[str, deque[Request]] = {}
 
@@ -91,9 +91,9 @@ class Writer:
         while _drop_answered(queue):
             deadline = max(request.deadline for request in queue)
             try:
-                async with self._snapshot.locks[pool]:
+                async with self._cache.locks[pool]:
                     if stale:
-                        await self._snapshot.load(pool, deadline)
+                        await self._cache.load(pool, deadline)
                     attempt = await self._attempt(pool, queue, deadline, in_doubt)
             except StaleError:
                 stale = True
@@ -126,12 +126,12 @@ class Writer:
                 deadline, partial(self._send, attempt, in_doubt)
             )
         if earlier:
-            await self._snapshot.load(pool, deadline)
+            await self._cache.load(pool, deadline)
             return in_doubt[earlier]
         if commit.erases:
-            self._snapshot.publish(pool, None, None)
+            self._cache.publish(pool, None, None)
         elif commit.moves:
-            self._snapshot.publish(pool, commit.pool, (commit.pool.revision, commit.id))
+            self._cache.publish(pool, commit.pool, (commit.pool.revision, commit.id))
         return attempt
 
     def _send(
@@ -150,7 +150,7 @@ class Writer:
         return None
 
     async def _plan(self, name: str, queue: deque[Request], *, settle_doubt: bool) -> _Attempt:
-        base = pool = self._snapshot.get(name)
+        base = pool = self._cache.get(name)
         verdicts: dict[Request, Verdict] = {}
         fence, touched = None, 0
         for request in list(queue):
@@ -173,11 +173,11 @@ class Writer:
         steps = [step for verdict in verdicts.values() for step in verdict.steps]
         commit_id = secrets.token_hex(12)
         # Moving the pool on also shuts out an earlier attempt that is still on its way.
-        if any(step.change.has_effect for step in steps) or (settle_doubt and not base.damage):
+        if any(step.change.has_effect for step in steps) or (settle_doubt and not base.corruption):
             stamps = (commit_id, *pool.stamps)[:_STAMPS_KEPT]
             pool = replace(pool, revision=base.revision + 1, stamps=stamps)
         return _Attempt(
-            Commit(commit_id, self._snapshot.heads.get(name), pool, steps), verdicts, fence
+            Commit(commit_id, self._cache.heads.get(name), pool, steps), verdicts, fence
         )
 
 

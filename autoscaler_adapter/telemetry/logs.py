@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
-from autoscaler_adapter.core.text import printable
+from autoscaler_adapter.util.text import printable
 
 MASK = "***"
 # Masking "1" or "no" wherever it occurs would garble every message, and protect nothing.
@@ -19,7 +19,7 @@ _secrets: tuple[str, ...] = ()
 _adding = threading.Lock()  # a reload parses in a thread
 
 
-def conceal(secret: str) -> None:
+def register_secret(secret: str) -> None:
     """Mask `secret` from now on, also line by line and as JSON, Python and URLs spell it."""
     global _secrets  # noqa: PLW0603 - one list for the process, as there is one log
     forms = {secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], unquote(secret)}
@@ -29,13 +29,13 @@ def conceal(secret: str) -> None:
             _secrets = tuple(sorted([*_secrets, *new], key=len, reverse=True))
 
 
-def mask(text: str) -> str:
+def redact(text: str) -> str:
     for secret in _secrets:
         text = text.replace(secret, MASK)
     return text
 
 
-def mask_tail(text: str) -> str:
+def redact_tail(text: str) -> str:
     """Mask text that has lost its start, and so may begin in the middle of a secret."""
     rest = 0
     for secret in _secrets:
@@ -44,15 +44,15 @@ def mask_tail(text: str) -> str:
             if text.startswith(secret[at:]):
                 rest = max(rest, len(secret) - at)
                 break
-    return (MASK if rest else "") + mask(text[rest:])
+    return (MASK if rest else "") + redact(text[rest:])
 
 
-def _tame(_logger: WrappedLogger, _level: str, event: EventDict) -> EventDict:
+def _sanitize(_logger: WrappedLogger, _level: str, event: EventDict) -> EventDict:
     for key, value in event.items():
         if key == "exception":
-            event[key] = "\n".join(map(printable, mask(value).split("\n")))
+            event[key] = "\n".join(map(printable, redact(value).split("\n")))
         elif not isinstance(value, int | float | None):
-            event[key] = printable(mask(str(value)))
+            event[key] = printable(redact(str(value)))
     return event
 
 
@@ -62,7 +62,7 @@ def configure_logging(level: int = logging.INFO) -> None:
     processors: list[Processor] = [
         structlog.processors.add_log_level,
         structlog.processors.format_exc_info,
-        _tame,
+        _sanitize,
         structlog.processors.TimeStamper(fmt="%H:%M:%S" if terminal else "iso", utc=not terminal),
         structlog.dev.ConsoleRenderer(
             sort_keys=False, exception_formatter=structlog.dev.plain_traceback

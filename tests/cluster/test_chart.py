@@ -89,7 +89,7 @@ def installed(request, autoscaler_binary, kube, mongo, database, tmp_path):
         yield adapter, autoscaler
 
 
-def liveness(autoscaler):
+def heartbeat(autoscaler):
     with contextlib.closing(http.client.HTTPConnection(autoscaler.address, timeout=10)) as probe:
         probe.request("GET", "/health-check")
         return probe.getresponse().status
@@ -114,7 +114,7 @@ def test_it_scales_up_outlasts_a_frozen_api_server_and_scales_down_with_nothing_
     with contextlib.suppress(subprocess.TimeoutExpired):
         autoscaler.popen.wait(FROZEN_FOR)
     assert autoscaler.running, autoscaler.log()[-1000:]
-    assert liveness(autoscaler) == 200
+    assert heartbeat(autoscaler) == 200
     assert adapter.target("general") > 0
     kube.apiserver.thaw()
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.drivers.standins.aws import auto_scaling_group
+from tests.drivers.fakes.aws import auto_scaling_group
 from tests.support.scripted import ScriptedBackend
 
 MOST_OF_A_NODE = {"cpu": "1500m", "memory": "3Gi"}

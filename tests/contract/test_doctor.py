@@ -243,8 +243,8 @@ def test_doctor_names_each_fault_of_the_service_and_writes_nothing(make_adapter,
     assert found.named("warning") == [("BackingOff", "pool/short"), ("AtMax", "pool/full")]
     assert "expires in 1d23h" in found.says("CertificateExpiring")
     assert found.next["full"] == found.next["short"] == []
-    taken_in, raised, create = found.next["odd"]
-    assert "odd-2" in taken_in
+    adopted, raised, create = found.next["odd"]
+    assert "odd-2" in adopted
     assert "min of 3" in raised
     assert create.startswith("create 1 machine: odd-")
 

@@ -10,16 +10,16 @@ import pymongo
 import pytest
 from pymongo.errors import ConnectionFailure, OperationFailure
 
-from autoscaler_adapter.core.faults import AdapterError
-from autoscaler_adapter.store import conda, local
-from autoscaler_adapter.store.local import attach_uri, private_mongod
+from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.store.embedded import conda, mongod
+from autoscaler_adapter.store.embedded.mongod import attach_uri, private_mongod
 from tests.support.process import Process
 from tests.support.tools import tool
 from tests.support.waiting import until
 
 OWNER = """
 import asyncio, pathlib, sys
-from autoscaler_adapter.store.local import private_mongod
+from autoscaler_adapter.store.embedded.mongod import private_mongod
 
 async def main():
     async with private_mongod(pathlib.Path(sys.argv[1])):
@@ -95,7 +95,7 @@ async def test_a_mongod_left_by_kill_9_is_ended_and_no_other_process_is(tmp_path
     idle = [sys.executable, "-c", "import signal; signal.pause()"]
     bystanders = [
         Process(idle, data / "mongo" / "shell.log"),
-        Process([*idle, *local._ARGUMENTS], tmp_path / "twin.log"),
+        Process([*idle, *mongod._ARGUMENTS], tmp_path / "twin.log"),
     ]
     try:
         owner.until(lambda: "ready" in owner.log(), 60)

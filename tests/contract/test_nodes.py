@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 
 from autoscaler_adapter.config import KubernetesConfig
-from autoscaler_adapter.core.machine import Gone, Machine, Phase, Reason
-from autoscaler_adapter.core.pool import Change
-from autoscaler_adapter.core.tending import Delete, Fill
+from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Tombstone
+from autoscaler_adapter.core.model.pool import Change
+from autoscaler_adapter.core.nodes.actions import Delete, Fill
 from autoscaler_adapter.kube import nodes as kube_nodes
 from autoscaler_adapter.kube.client import KubeError, connect
 from autoscaler_adapter.store import Store
@@ -169,10 +169,10 @@ async def test_a_paged_list_is_whole_and_a_replaced_node_is_not_touched(plane, m
         plane.request("DELETE", f"{NODES}/paged-0")
         new = plane.add_node("paged-0")
         machine = Machine("paged-0", Phase.RUNNING, now, now, "id://a")
-        delete = Delete("pool", old, Gone("paged-0", Reason.NAMED, now))
+        delete = Delete("pool", old, Tombstone("paged-0", Reason.DELETED, now))
         only_the_uid = replace(old, version=new["metadata"]["resourceVersion"])
-        for chore in (delete, replace(delete, node=only_the_uid), Fill("pool", old, machine)):
-            assert not await nodes.carry_out(chore, timeout=10)
+        for action in (delete, replace(delete, node=only_the_uid), Fill("pool", old, machine)):
+            assert not await nodes.carry_out(action, timeout=10)
     assert plane.nodes()["paged-0"]["metadata"] == new["metadata"]
 
 

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from autoscaler_adapter.conformance import Conformance
 from autoscaler_adapter.drivers import DriverError, ErrorKind, Listed, PoolContext, State
 from autoscaler_adapter.drivers.backends.aws import AwsDriver, AwsSettings
-from tests.drivers.standins.aws import NO_CAPACITY, SET, TERMINATE, auto_scaling_group
+from tests.drivers.fakes.aws import NO_CAPACITY, SET, TERMINATE, auto_scaling_group
 
 LAUNCH = "Launching a new EC2 instance"
 UNPROTECTED = {"NewInstancesProtectedFromScaleIn": False}

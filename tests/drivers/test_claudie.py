@@ -7,11 +7,11 @@ from grpc import StatusCode
 from autoscaler_adapter._pb import claudie_pb2 as pb
 from autoscaler_adapter.conformance import Conformance, Rig
 from autoscaler_adapter.conformance.trial import Trial
-from autoscaler_adapter.core.machine import Phase
+from autoscaler_adapter.core.model.machine import Phase
 from autoscaler_adapter.drivers import DriverError, ErrorKind, PoolContext
 from autoscaler_adapter.drivers.backends.claudie import Claudie, ClaudieSettings
-from tests.drivers.standins import claudie
-from tests.drivers.standins.claudie import BUILD_ERROR, CREDENTIAL
+from tests.drivers.fakes import claudie
+from tests.drivers.fakes.claudie import BUILD_ERROR, CREDENTIAL
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ from requests import RequestException
 
 from autoscaler_adapter.conformance import Conformance, Rig
 from autoscaler_adapter.conformance.trial import Trial
-from autoscaler_adapter.core.machine import Phase
+from autoscaler_adapter.core.model.machine import Phase
 from autoscaler_adapter.drivers import DriverError, Listed, PoolContext, State
 from autoscaler_adapter.drivers.backends import exoscale
-from tests.drivers.standins.exoscale import KEY, SECRET, Exoscale, error
-from tests.drivers.standins.http import Reply, serve
+from tests.drivers.fakes.exoscale import KEY, SECRET, Exoscale, error
+from tests.drivers.fakes.http import Reply, serve
 
 SKS_WRITES = ["scale-sks-nodepool", "evict-sks-nodepool-members"]
 
@@ -298,7 +298,7 @@ async def test_a_request_that_hangs_times_out(build, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("keys", "cure"),
+    ("keys", "hint"),
     [
         ({"instancePool": None}, "either instancePool or nodepool"),
         ({"nodepool": str(uuid4())}, "either instancePool or nodepool"),
@@ -308,8 +308,8 @@ async def test_a_request_that_hangs_times_out(build, monkeypatch):
     ],
     ids=["no id", "two ids", "a name", "zone", "endpoint"],
 )
-def test_bad_settings_name_the_cure(build, keys, cure):
-    with pytest.raises(ValidationError, match=cure):
+def test_bad_settings_name_the_cure(build, keys, hint):
+    with pytest.raises(ValidationError, match=hint):
         build(**keys)
 
 

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 from autoscaler_adapter.conformance import Conformance, Rig
 from autoscaler_adapter.drivers import DriverError, ErrorKind, PoolContext, State
 from autoscaler_adapter.drivers.backends.hetzner import Hetzner, HetznerSettings, project
-from tests.drivers.standins.hetzner import TOKEN, Project, refusal
-from tests.drivers.standins.http import Reply, serve
+from tests.drivers.fakes.hetzner import TOKEN, Project, refusal
+from tests.drivers.fakes.http import Reply, serve
 
 SETTINGS = {"token": TOKEN, "serverType": "cpx32", "image": "ubuntu-24.04", "location": "fsn1"}
 SHIPPED_SECONDS_PER_PAGE = project.SECONDS_PER_PAGE

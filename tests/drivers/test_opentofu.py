@@ -8,12 +8,12 @@ import pytest
 
 from autoscaler_adapter.config import load
 from autoscaler_adapter.conformance import Conformance, Rig
-from autoscaler_adapter.core.plan import Call, Verb
+from autoscaler_adapter.core.sync.plan import Call, Verb
 from autoscaler_adapter.drivers import DriverError, ErrorKind, PoolContext, State
-from autoscaler_adapter.drivers.backend import Backend
 from autoscaler_adapter.drivers.backends.opentofu import DRIVER
 from autoscaler_adapter.drivers.backends.opentofu.documents import refusals
 from autoscaler_adapter.drivers.registry import settings_model
+from autoscaler_adapter.drivers.runner import DriverRunner
 from tests.support.tools import tool
 
 EXAMPLE = Path(__file__).parents[2] / "deploy" / "examples" / "opentofu"
@@ -339,7 +339,7 @@ async def test_the_example_makes_and_removes_a_machine(tmp_path, monkeypatch):
     shutil.copytree(EXAMPLE, tmp_path / "example", ignore=shutil.ignore_patterns("*.tfstate.d"))
     path = tmp_path / "example" / "adapter.yaml"
     path.write_text(path.read_text() + "dataDir: data\n")
-    backend = Backend(load(path, driver_model=settings_model), "workers")
+    backend = DriverRunner(load(path, driver_model=settings_model), "workers")
     await backend.send(Call(Verb.CREATE, "a"))
     [machine] = (await backend.list()).machines
     assert (machine.state, machine.provider_id[:10]) == (State.RUNNING, "example://")

@@ -55,8 +55,8 @@ def test_a_driver_that_cannot_be_had_is_named_with_the_cure(tmp_path):
     assert result.returncode == 2
     for extra in SDKS:
         assert f"pip install 'autoscaler-adapter[{extra}]'" in result.stderr
-    for cure in ("No module named 'absent'", "json:dumps is no driver", "did you mean exec?"):
-        assert cure in result.stderr
+    for hint in ("No module named 'absent'", "json:dumps is no driver", "did you mean exec?"):
+        assert hint in result.stderr
 
 
 @pytest.mark.parametrize(

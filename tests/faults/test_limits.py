@@ -11,9 +11,9 @@ from bson.raw_bson import RawBSONDocument
 from autoscaler_adapter._pb import externalgrpc_pb2 as pb
 from autoscaler_adapter._pb import kubernetes_pb2 as k8s
 from autoscaler_adapter.config import load
-from autoscaler_adapter.core.plan import Call, Verb
+from autoscaler_adapter.core.sync.plan import Call, Verb
 from autoscaler_adapter.drivers import DriverError
-from autoscaler_adapter.drivers.backend import Backend
+from autoscaler_adapter.drivers.runner import DriverRunner
 from tests.support.adapter import DEADLINE, Adapter, status_of
 from tests.support.shared import shared_adapter
 
@@ -165,7 +165,7 @@ def backend(tmp_path):
         (tmp_path / "output").write_text(output)
         adapter = Adapter(tmp_path, {"pool": {"driver": shell(script)}})
         adapter.close()
-        return Backend(load(adapter.config_path), "pool")
+        return DriverRunner(load(adapter.config_path), "pool")
 
     return make
 

@@ -11,15 +11,15 @@ from pathlib import Path
 import pytest
 from bson import json_util
 
-from autoscaler_adapter.core.backoff import Retry
-from autoscaler_adapter.core.cluster import Replica
-from autoscaler_adapter.core.conditions import Condition
-from autoscaler_adapter.core.faults import ErrorKind, Fault
-from autoscaler_adapter.core.history import Outcome, Touched
-from autoscaler_adapter.core.machine import Gone, Machine, Phase, Reason, Sighting
-from autoscaler_adapter.core.pool import Change, Facts, Group, GroupWrite
+from autoscaler_adapter.core.model.conditions import Condition, ConditionType
+from autoscaler_adapter.core.model.errors import ErrorKind, Fault
+from autoscaler_adapter.core.model.history import Outcome, Touched
+from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Sighting, Tombstone
+from autoscaler_adapter.core.model.pool import Change, Group, GroupWrite, PoolStatus
+from autoscaler_adapter.core.model.replica import Replica
 from autoscaler_adapter.store import Store
-from autoscaler_adapter.store.documents import SCHEMA_VERSION
+from autoscaler_adapter.store.schema import SCHEMA_VERSION
+from autoscaler_adapter.util.backoff import Retry
 from tests.support.stored import audited
 
 FIXTURES = Path(__file__).with_name("stored")
@@ -35,7 +35,7 @@ FULL = Machine(
     incarnation="second",
     inherited_at=T + 3,
     listed=True,
-    taken_in=True,
+    adopted=True,
     created_at=T + 4,
     deleted_at=T + 5,
     missing_since=T + 6,
@@ -49,8 +49,8 @@ MACHINES = (
     *(Machine(f"is-{phase}", phase, T, T) for phase in Phase),
     *(Machine(f"met-{kind}", Phase.FAILED, T, T, error=Fault(kind, "no")) for kind in ErrorKind),
 )
-GONE = tuple(Gone(f"was-{why}", why, T, f"cloud://{why}", f"i-{why}") for why in Reason)
-FACTS = Facts(
+GONE = tuple(Tombstone(f"was-{why}", why, T, f"cloud://{why}", f"i-{why}") for why in Reason)
+STATUS = PoolStatus(
     listed=True,
     paused=True,
     list_error=Fault(ErrorKind.AUTH, "who are you"),
@@ -62,14 +62,16 @@ FACTS = Facts(
         size=3,
         min=1,
         max=9,
-        spares=1,
+        surge=1,
         pending=GroupWrite(T + 11, 4, 3, ("full",), tried_at=T + 12, accepted=True),
         drifted_from=5,
-        shed=2,
+        lost_to_drift=2,
         problem="suspended",
     ),
 )
-REPLICA = Replica("replica-1", T, T + 1, T + 2, T + 3, (Condition("Example", "a message"),))
+REPLICA = Replica(
+    "replica-1", T, T + 1, T + 2, T + 3, (Condition(ConditionType("Example"), "a message"),)
+)
 
 
 def fixture(version):
@@ -87,12 +89,12 @@ async def opened(mongo, database):
 
 async def write_everything(store):
     await store.write(
-        "general", lambda *_: Change("observe", "all", MACHINES, GONE, FACTS), actor="someone"
+        "general", lambda *_: Change("observe", "all", MACHINES, GONE, STATUS), actor="someone"
     )
     lease = store.lease("replica-1", 15.0)
     assert await lease.acquire()
     await store.write(
-        "general", lambda *_: Change("pause", "again", facts=FACTS), actor="someone", fence=lease
+        "general", lambda *_: Change("pause", "again", status=STATUS), actor="someone", fence=lease
     )
     for _ in range(2):
         await store.write("general", lambda *_: Change("condition", "a note"), actor="someone")
@@ -128,21 +130,21 @@ async def test_what_a_release_stored_opens_whole(mongo, database, version):
     async with opened(mongo, database) as store:
         await store.load()
         pool = store.pool("general")
-        assert pool.damage is None
+        assert pool.corruption is None
         assert set(pool.machines) == set(MACHINES)
-        assert tuple(pool.gone.with_name(gone.name, T) for gone in GONE) == GONE
-        assert (pool.facts, pool.revision, len(pool.stamps)) == (FACTS, 2, 2)
+        assert tuple(pool.tombstones.with_name(gone.name, T) for gone in GONE) == GONE
+        assert (pool.status, pool.revision, len(pool.stamps)) == (STATUS, 2, 2)
         assert await store.replicas() == [REPLICA]
         assert await store.leader() == "replica-1"
         first, _, note = await store.history("general")
         assert (first.actor, first.action, first.detail) == ("someone", "observe", "all")
         assert Touched("full", "deleting", "cloud://full", "i-full") in first.machines
-        assert first.after.ds_checksum == pool.seal.ds_checksum
+        assert first.after.ds_checksum == pool.checksums.ds_checksum
         assert (note.outcome, note.repeats) == (Outcome.NOTED, 2)
 
 
 async def test_the_newest_fixture_has_every_field_that_this_release_writes(mongo, database):
-    assert [name for value in (FULL, GONE[0], FACTS, REPLICA) for name in defaulted(value)] == []
+    assert [name for value in (FULL, GONE[0], STATUS, REPLICA) for name in defaulted(value)] == []
     async with opened(mongo, database) as store:
         await write_everything(store)
     written = {name: list(database[name].find()) for name in database.list_collection_names()}

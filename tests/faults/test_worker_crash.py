@@ -2,7 +2,7 @@ import asyncio
 import time
 
 from autoscaler_adapter.config import load
-from autoscaler_adapter.core.conditions import conditions, converged
+from autoscaler_adapter.core.model.health import conditions, converged
 from autoscaler_adapter.reconcile import worker
 from autoscaler_adapter.reconcile.leader import Reconciler
 from autoscaler_adapter.store.opening import open_store

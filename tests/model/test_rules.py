@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from autoscaler_adapter.core.faults import Code, ErrorKind, RefusedError
-from autoscaler_adapter.core.listing import State
-from autoscaler_adapter.core.machine import Phase
-from autoscaler_adapter.core.nodes import locate
-from autoscaler_adapter.core.plan import Call
-from autoscaler_adapter.core.pool import Pool
-from autoscaler_adapter.core.roster import Roster
+from autoscaler_adapter.core.model.errors import Code, ErrorKind, RefusedError
+from autoscaler_adapter.core.model.index import MachineIndex
+from autoscaler_adapter.core.model.listing import State
+from autoscaler_adapter.core.model.machine import Phase
+from autoscaler_adapter.core.model.pool import Pool
+from autoscaler_adapter.core.requests.identity import locate
+from autoscaler_adapter.core.sync.plan import Call
 from tests.model.backends import Group, Machines, ReusingGroup
 from tests.support.stored import checksum
 from tests.support.story import Story
@@ -212,9 +212,11 @@ class World(RuleBasedStateMachine):
 
     def state_and_checksum_agree(self):
         machines = list(self.story.pool.machines)
-        seal = self.story.pool.seal
-        assert seal == Roster().changed(machines).seal
-        assert seal.ds_checksum == checksum([m.name for m in machines if m.phase != "deleting"])
+        checksums = self.story.pool.checksums
+        assert checksums == MachineIndex().changed(machines).checksums
+        assert checksums.ds_checksum == checksum(
+            [m.name for m in machines if m.phase != "deleting"]
+        )
 
     def the_target_is_the_instances_and_every_id_works(self):
         story, instances = self.story, self.story.instances
@@ -237,8 +239,8 @@ class World(RuleBasedStateMachine):
     def a_failure_is_visible(self):
         story = self.story
         failed = [m for m in story.pool.machines if m.phase is Phase.FAILED]
-        assert not any(machine.taken_in for machine in failed)
-        if failed or story.pool.facts.list_error:
+        assert not any(machine.adopted for machine in failed)
+        if failed or story.pool.status.list_error:
             assert story.conditions
             assert not story.converged
         if not story.pool.paused(story.spec):
@@ -265,7 +267,7 @@ class World(RuleBasedStateMachine):
             if calm == 3:
                 break
             story.after(130)
-        assert story.converged, (story.conditions, list(story.pool.machines), story.pool.facts)
+        assert story.converged, (story.conditions, list(story.pool.machines), story.pool.status)
         assert story.names(Phase.RUNNING) == sorted(s.name for s in self.backend.alive())
         pool = story.pool
         story.after(24 * 3600)

@@ -4,7 +4,7 @@ from http import HTTPStatus
 
 import pytest
 
-from autoscaler_adapter.core.faults import AdapterError
+from autoscaler_adapter.core.model.errors import AdapterError
 from autoscaler_adapter.http.probes import Probes
 from autoscaler_adapter.http.server import MAX_CONNECTIONS, Reply, listening
 

@@ -4,7 +4,7 @@ import re
 
 import yaml
 
-from autoscaler_adapter.core.conditions import POOL_CONDITIONS
+from autoscaler_adapter.core.model.conditions import ConditionType
 from autoscaler_adapter.http.families import FAMILIES, PREFIX
 from tests.support.prometheus import MONITORING, promtool
 
@@ -26,10 +26,7 @@ def test_promtool_passes_the_rules_and_each_alert_fires_in_a_test():
 
 
 def test_every_condition_has_a_runbook_entry():
-    source = "".join(path.read_text() for path in (ROOT / "autoscaler_adapter").rglob("*.py"))
-    of_cluster = set(re.findall(r'\bCondition\(\s*"(\w+)"', source))
-    assert {"AutoscalerSilent", "ConfigInvalid"} <= of_cluster
-    assert [kind for kind in (*POOL_CONDITIONS, *of_cluster) if kind.lower() not in ENTRIES] == []
+    assert [kind for kind in ConditionType if kind.lower() not in ENTRIES] == []
 
 
 def test_every_link_into_the_runbook_has_its_entry():
@@ -43,7 +40,7 @@ def test_rules_and_dashboard_name_only_metrics_and_conditions_that_exist():
     names = {re.sub("_(bucket|count)$", "", name) for name in re.findall(PREFIX + r"(\w+)", text)}
     assert names == set(FAMILIES)
     kinds = "|".join(re.findall(r'type[=!~]+"(.+?)"', RULES)).split("|")
-    assert set(kinds) <= set(POOL_CONDITIONS)
+    assert set(kinds) <= set(ConditionType)
 
 
 def test_the_docs_list_exactly_the_metrics_and_the_alerts():

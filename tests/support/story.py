@@ -3,18 +3,18 @@
 from dataclasses import replace
 from functools import partial
 
-from autoscaler_adapter.core import report, scaling
-from autoscaler_adapter.core.conditions import conditions, converged
-from autoscaler_adapter.core.faults import ErrorKind, Fault
-from autoscaler_adapter.core.history import decide
-from autoscaler_adapter.core.listing import GroupListing, Listed, Listing, State
-from autoscaler_adapter.core.machine import Phase, instance_id
-from autoscaler_adapter.core.nodes import NodeRef
-from autoscaler_adapter.core.observe import listing_failed, observe
-from autoscaler_adapter.core.plan import Progress, call_begun, call_ended, due_calls
-from autoscaler_adapter.core.pool import Pool
-from autoscaler_adapter.core.review import announce, review
-from autoscaler_adapter.core.spec import PoolSpec
+from autoscaler_adapter.core.model.errors import ErrorKind, Fault
+from autoscaler_adapter.core.model.health import conditions, converged
+from autoscaler_adapter.core.model.history import decide
+from autoscaler_adapter.core.model.listing import GroupListing, Listed, Listing, State
+from autoscaler_adapter.core.model.machine import Phase, instance_id
+from autoscaler_adapter.core.model.pool import Pool
+from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.requests import replies, scaling
+from autoscaler_adapter.core.requests.identity import NodeRef
+from autoscaler_adapter.core.sync.observe import listing_failed, observe
+from autoscaler_adapter.core.sync.plan import Progress, call_begun, call_ended, due_calls
+from autoscaler_adapter.core.sync.review import announce, review
 
 
 def listed(name, state=State.RUNNING, **fields):
@@ -130,7 +130,7 @@ class Story:
 
     @property
     def instances(self):
-        return {i: (phase, error) for i, phase, error in report.instances(self.pool, self.spec)}
+        return {i: (phase, error) for i, phase, error in replies.instances(self.pool, self.spec)}
 
     @property
     def conditions(self):

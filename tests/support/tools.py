@@ -4,8 +4,8 @@ import asyncio
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
-from autoscaler_adapter.store import conda
-from autoscaler_adapter.store.local import MONGODB_VERSION
+from autoscaler_adapter.store.embedded import conda
+from autoscaler_adapter.store.embedded.mongod import MONGODB_VERSION
 
 PACKAGES = {
     "mongod": ("mongodb", MONGODB_VERSION),

@@ -4,12 +4,12 @@ from functools import partial
 
 import pytest
 
-from autoscaler_adapter.core.backoff import BACKEND_CALL, RAISE_TO_MIN
-from autoscaler_adapter.core.faults import ErrorKind
-from autoscaler_adapter.core.listing import State
-from autoscaler_adapter.core.machine import Phase
-from autoscaler_adapter.core.nodes import NodeRef, record_sighting
-from autoscaler_adapter.core.plan import Call, Verb
+from autoscaler_adapter.core.model.errors import ErrorKind
+from autoscaler_adapter.core.model.listing import State
+from autoscaler_adapter.core.model.machine import Phase
+from autoscaler_adapter.core.requests.identity import NodeRef, record_sighting
+from autoscaler_adapter.core.sync.plan import Call, Verb
+from autoscaler_adapter.util.backoff import BACKEND_CALL, RAISE_TO_MIN
 from tests.support.story import Story, listed
 
 
@@ -154,7 +154,7 @@ def test_raising_to_min_backs_off_further_with_each_failure_until_one_comes_up()
         story.after(2).lists()
         assert story.count == 1
     story.lists(story.call()[0].name)
-    assert story.pool.facts.raise_to_min.failures == 0
+    assert story.pool.status.raise_to_min.failures == 0
 
 
 def test_the_config_never_lowers_the_size():

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from autoscaler_adapter import telemetry
 from autoscaler_adapter.config import ConfigError, ConfigPath, Duration, Opaque, Settings, load
 from autoscaler_adapter.config.display import resolved
-from autoscaler_adapter.config.traps import traps
-from autoscaler_adapter.core.faults import AdapterError
-from autoscaler_adapter.core.spec import Options, Taint, Template
+from autoscaler_adapter.config.warnings import config_warnings
+from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.core.model.spec import Options, Taint, Template
 
 CLEAN = """\
 cluster: prod
@@ -301,7 +301,7 @@ def test_references_are_replaced_once_and_masked(read, monkeypatch):
     monkeypatch.setenv("TOY_TOKEN", "s3cret-${HOME}")
     config = read(with_driver("token: a ${TOY_TOKEN} $${TOY_TOKEN} $5"))
     assert driver_of(config).token == "a s3cret-${HOME} ${TOY_TOKEN} $5"
-    assert telemetry.mask("it said s3cret-${HOME}") == "it said ***"
+    assert telemetry.redact("it said s3cret-${HOME}") == "it said ***"
 
 
 def test_a_referenced_file_is_read_at_each_use(read, tmp_path):
@@ -312,7 +312,7 @@ def test_a_referenced_file_is_read_at_each_use(read, tmp_path):
     assert (before.token, before) == ("first-token", driver_of(config))
     token.write_text("second-token\r\n", encoding="utf-8-sig")
     assert driver_of(config).token == "second-token"
-    assert telemetry.mask("first-token second-token") == "*** ***"
+    assert telemetry.redact("first-token second-token") == "*** ***"
     token.write_text("x" * (2**20 + 1))
     with pytest.raises(ConfigError, match=r":12: pools\[0\].driver.token: .* larger than 1 MiB"):
         driver_of(config)
@@ -336,7 +336,7 @@ def test_an_error_does_not_repeat_a_referenced_value_however_short(report, monke
 
 def test_the_password_in_a_mongodb_uri_is_masked_in_each_spelling(read):
     config = read(CLEAN + "mongo: {uri: 'mongodb://app:p%40ss-word@db.example/'}")
-    assert telemetry.mask(f"{config.mongo.uri} p@ss-word") == "mongodb://app:***@db.example/ ***"
+    assert telemetry.redact(f"{config.mongo.uri} p@ss-word") == "mongodb://app:***@db.example/ ***"
     assert "ss-word" not in repr(config)
 
 
@@ -366,9 +366,9 @@ def test_the_resolved_config_hides_short_and_typed_in_secrets(read, monkeypatch)
     ids=["storage", "GPU label", "options", "plaintext", "missing file", "prices"],
 )
 def test_a_trap_is_named_with_its_line(read, text, line, words):
-    [trap] = traps(read(text))
-    assert trap.line == line
-    assert words in trap.message
+    [warning] = config_warnings(read(text))
+    assert warning.line == line
+    assert words in warning.message
 
 
 FRAGMENTS = [*"[]{}:,-#&*!|>'\"\t\n ?%0\\", "<<: ", "&a ", "*a", "${", "---\n", "~", "\u2028"]

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autoscaler_adapter.core.duration import format_duration, parse_duration
+from autoscaler_adapter.util.duration import format_duration, parse_duration
 
 
 @pytest.mark.parametrize(

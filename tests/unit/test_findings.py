@@ -5,19 +5,19 @@ from pathlib import Path
 
 import pytest
 
-from autoscaler_adapter.cli.checkup.report import Report
-from autoscaler_adapter.core import diagnosis, permissions
-from autoscaler_adapter.core.autoscaler import Exit, of_pod, of_status
-from autoscaler_adapter.core.cluster import Replica
-from autoscaler_adapter.core.conditions import POOL_CONDITIONS
-from autoscaler_adapter.core.faults import ErrorKind, Fault
-from autoscaler_adapter.core.findings import CHECKS
-from autoscaler_adapter.core.forecast import forecast
-from autoscaler_adapter.core.likeness import RealNode, of_template
-from autoscaler_adapter.core.listing import GroupListing, Listed, Listing, State
-from autoscaler_adapter.core.pool import Facts, Pool
-from autoscaler_adapter.core.spec import PoolSpec, Taint, Template
-from autoscaler_adapter.kube.parsing import autoscaler_in, status_in
+from autoscaler_adapter.core.model.conditions import ConditionType
+from autoscaler_adapter.core.model.errors import ErrorKind, Fault
+from autoscaler_adapter.core.model.listing import GroupListing, Listed, Listing, State
+from autoscaler_adapter.core.model.pool import Pool, PoolStatus
+from autoscaler_adapter.core.model.replica import Replica
+from autoscaler_adapter.core.model.spec import PoolSpec, Taint, Template
+from autoscaler_adapter.doctor import pools, rbac
+from autoscaler_adapter.doctor.autoscaler import Exit, of_pod, of_status
+from autoscaler_adapter.doctor.dry_run import dry_run
+from autoscaler_adapter.doctor.findings import CHECKS
+from autoscaler_adapter.doctor.parsing import autoscaler_in, status_in
+from autoscaler_adapter.doctor.report import Report
+from autoscaler_adapter.doctor.templates import RealNode, of_template
 
 NOW = 1_800_000_000.0
 WRITTEN = "2027-01-15 09:00:00.123456789 +0100 CET"  # NOW
@@ -45,7 +45,7 @@ def verdicts(findings):
 
 
 def ahead(listing, spec=SPEC):
-    return forecast(Pool("general"), spec, listing, lambda _: None, NOW)
+    return dry_run(Pool("general"), spec, listing, lambda _: None, NOW)
 
 
 def pod(*args, image="cluster-autoscaler:v1.30.0", status=None, **container):
@@ -118,7 +118,7 @@ def test_the_version_is_the_tag_of_the_image(image, minor):
 
 def test_the_rights_that_are_needed_follow_the_version_and_the_flags():
     def targets(autoscaler):
-        return {permission.target for permission in permissions.needed(autoscaler)}
+        return {permission.target for permission in rbac.needed(autoscaler)}
 
     here = {"name": "NS", "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}}
     quiet = "--leader-elect=false", "--write-status-configmap=false"
@@ -139,7 +139,7 @@ def test_restarts_weigh_by_their_number_and_their_age(restarts, ago, severity):
     restarted = replace(pod(), restarts=restarts, last_exit=Exit("Error", 255, NOW - ago))
     [finding] = of_pod(restarted, NOW)
     assert finding.severity == severity
-    assert "lost master" in finding.cure
+    assert "lost master" in finding.hint
 
 
 def test_an_autoscaler_that_has_no_node_to_run_on_is_down():
@@ -174,13 +174,13 @@ def test_a_status_in_an_unknown_format_is_not_guessed_at(text):
 
 @pytest.mark.parametrize(("up_for", "severity"), [(10, "warning"), (600, "problem")])
 def test_an_autoscaler_that_has_never_called_is_given_time(up_for, severity):
-    found = diagnosis.of_replicas([Replica("r", NOW - up_for, NOW + 1)], "r", NOW)
+    found = pools.of_replicas([Replica("r", NOW - up_for, NOW + 1)], "r", NOW)
     assert verdicts(found) == [f"{severity} AutoscalerSilent"]
 
 
 def test_credentials_that_fail_only_for_serve_are_still_named():
-    pool = Pool("general", facts=Facts(list_error=Fault(ErrorKind.AUTH, "expired")))
-    [finding] = diagnosis.of_listing(pool, Listing(NOW, []))
+    pool = Pool("general", status=PoolStatus(list_error=Fault(ErrorKind.AUTH, "expired")))
+    [finding] = pools.of_listing(pool, Listing(NOW, []))
     assert finding.check == "CredentialsRefused"
     assert "it works from here" in finding.message
 
@@ -188,12 +188,12 @@ def test_credentials_that_fail_only_for_serve_are_still_named():
 def test_a_group_shows_its_risks_its_own_maximum_and_its_next_resize():
     group = GroupListing(members=MEMBERS, size=2, max_size=3, warnings=["it is off; turn it on"])
     listing, spec = Listing(NOW, MEMBERS, group), replace(SPEC, min=3)
-    [risk] = diagnosis.of_listing(Pool("general"), listing)
-    assert (risk.check, risk.message, risk.cure) == ("BackendRisk", "it is off", "turn it on")
+    [risk] = pools.of_listing(Pool("general"), listing)
+    assert (risk.check, risk.message, risk.hint) == ("BackendRisk", "it is off", "turn it on")
     raised = ahead(listing, spec)
     assert raised.steps[-1] == "resize the group from 2 to 3"
-    [full] = diagnosis.of_pool(raised.pool, raised.pool, SPEC, NOW)
-    assert "the group's own maximum" in full.cure
+    [full] = pools.of_pool(raised.pool, raised.pool, SPEC, NOW)
+    assert "the group's own maximum" in full.hint
 
 
 def test_a_check_that_breaks_is_a_problem_and_ends_nothing():
@@ -206,4 +206,6 @@ def test_a_check_that_breaks_is_a_problem_and_ends_nothing():
 
 def test_every_check_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
-    assert [c for c in CHECKS if c not in POOL_CONDITIONS and f"| `{c}` |" not in page] == []
+    assert [
+        c for c in CHECKS if c not in list(ConditionType)[5:] and f"| `{c}` |" not in page
+    ] == []

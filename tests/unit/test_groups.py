@@ -2,10 +2,10 @@
 
 import pytest
 
-from autoscaler_adapter.core.faults import ErrorKind, Fault, RefusedError
-from autoscaler_adapter.core.listing import State
-from autoscaler_adapter.core.machine import Phase
-from autoscaler_adapter.core.nodes import locate
+from autoscaler_adapter.core.model.errors import ErrorKind, Fault, RefusedError
+from autoscaler_adapter.core.model.listing import State
+from autoscaler_adapter.core.model.machine import Phase
+from autoscaler_adapter.core.requests.identity import locate
 from tests.support.story import Story, listed
 
 NO_HOSTS = Fault(ErrorKind.CAPACITY, "no hosts")

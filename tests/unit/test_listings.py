@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from autoscaler_adapter.core.faults import ErrorKind, Fault
-from autoscaler_adapter.core.listing import Listing, State, flaw
-from autoscaler_adapter.core.machine import Phase
-from autoscaler_adapter.core.plan import Verb
-from autoscaler_adapter.core.pool import Pool
+from autoscaler_adapter.core.model.errors import ErrorKind, Fault
+from autoscaler_adapter.core.model.listing import Listing, State, flaw
+from autoscaler_adapter.core.model.machine import Phase
+from autoscaler_adapter.core.model.pool import Pool
+from autoscaler_adapter.core.sync.plan import Verb
 from tests.support.story import Story, listed
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autoscaler_adapter.core.quantity import format_quantity, parse_quantity
+from autoscaler_adapter.util.quantity import format_quantity, parse_quantity
 
 
 @pytest.mark.parametrize(

@@ -118,18 +118,18 @@ def test_help_explains_every_argument_and_flag(name):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cure"),
+    ("arguments", "hint"),
     [
         ("scale general -1", "give the number of machines to end with"),
         ("scale general three", "give the number of machines to end with"),
         ("-c other.yaml status", "--config goes after the command"),
     ],
 )
-def test_a_likely_slip_is_told_its_cure(arguments, cure, monkeypatch, capsys):
+def test_a_likely_slip_is_told_its_cure(arguments, hint, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["autoscaler-adapter", *arguments.split()])
     with pytest.raises(SystemExit, match="2"):
         main()
-    assert cure in capsys.readouterr().err
+    assert hint in capsys.readouterr().err
 
 
 def test_every_test_that_the_docs_name_exists():

@@ -7,12 +7,12 @@ from functools import partial
 
 import pytest
 
-from autoscaler_adapter.core import report
-from autoscaler_adapter.core.faults import Code, ErrorKind, RefusedError
-from autoscaler_adapter.core.listing import State
-from autoscaler_adapter.core.machine import Phase
-from autoscaler_adapter.core.nodes import NodeRef, locate, record_sighting
-from autoscaler_adapter.core.pool import Damage
+from autoscaler_adapter.core.model.errors import Code, ErrorKind, RefusedError
+from autoscaler_adapter.core.model.listing import State
+from autoscaler_adapter.core.model.machine import Phase
+from autoscaler_adapter.core.model.pool import Corruption
+from autoscaler_adapter.core.requests import replies
+from autoscaler_adapter.core.requests.identity import NodeRef, locate, record_sighting
 from tests.support.story import Story, listed
 
 
@@ -35,7 +35,7 @@ def test_an_increase_lists_a_creating_instance_for_each_unit():
 @pytest.mark.parametrize("pool", ["pool", "GPU_nodes.v2", "x" * 63])
 def test_names_are_hostnames_that_do_not_repeat(pool):
     story = Story(max=2000)
-    story.pool = type(story.pool)(pool, facts=story.pool.facts)
+    story.pool = type(story.pool)(pool, status=story.pool.status)
     names = story.increase(1000) + story.increase(1000)
     assert len(set(names)) == 2000
     assert all(re.fullmatch(r"[a-z0-9][a-z0-9-]{0,61}[a-z0-9]", name) for name in names)
@@ -153,7 +153,7 @@ def test_a_paused_pool_is_pinned_refuses_and_hides_its_failures():
     assert story.instances[story.id_of(failed)][1].error_class == 1
     story.configure(paused=True, min=5)
     story.reconcile()
-    assert report.reported_bounds(story.pool, story.spec) == (3, 3)
+    assert replies.reported_bounds(story.pool, story.spec) == (3, 3)
     assert story.instances[story.id_of(failed)] == (Phase.CREATING, None)
     assert story.due() == []
     for call in (partial(story.increase, 1), partial(story.decrease, -1), story.delete):
@@ -165,5 +165,5 @@ def test_records_that_were_edited_to_share_an_id_still_add_up_to_the_target():
     story = Story("a", "b")
     pool = story.pool
     machines = pool.machines.changed([replace(story.machine("b"), provider_id="id://a")])
-    story.pool = replace(pool, machines=machines, damage=Damage("edited", pool.seal))
+    story.pool = replace(pool, machines=machines, corruption=Corruption("edited", pool.checksums))
     assert {locate([story.pool], i, "")[1].name for i in story.instances} == {"a", "b"}

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from autoscaler_adapter.core import scaling
-from autoscaler_adapter.core.history import decide
-from autoscaler_adapter.core.listing import GroupListing, Listing
+from autoscaler_adapter.core.model.history import decide
+from autoscaler_adapter.core.model.listing import GroupListing, Listing
+from autoscaler_adapter.core.requests import scaling
 from autoscaler_adapter.reconcile import worker
 from autoscaler_adapter.reconcile.claims import Claims
 from autoscaler_adapter.reconcile.waiting import Turnstile
@@ -59,7 +59,7 @@ def run(monkeypatch):
 
     async def both(script):
         story, backend = Story("a", size=1), HeldBackend()
-        monkeypatch.setattr(worker, "Backend", lambda *_: backend)
+        monkeypatch.setattr(worker, "DriverRunner", lambda *_: backend)
         store, timing = MemoryStore(story.pool), SimpleNamespace(interval=0.01)
         config = SimpleNamespace(specs={"pool": story.spec}, reconcile=timing)
         lease = SimpleNamespace(remaining=60, require=lambda: None)
@@ -95,6 +95,6 @@ def test_a_reload_finds_the_machines_that_another_pool_holds_too(run):
         for _ in range(2):
             (await backend.asked.get()).set_result("a")
         await backend.asked.get()
-        assert store.pool("pool").facts.conflicts == ("id://a belongs to pool other",)
+        assert store.pool("pool").status.conflicts == ("id://a belongs to pool other",)
 
     run(script)

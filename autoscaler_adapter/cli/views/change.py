@@ -8,8 +8,8 @@ from autoscaler_adapter.cli.output import show, show_json, tell, text
 from autoscaler_adapter.cli.stored import actor, require_pool
 from autoscaler_adapter.cli.views.history import entry_json
 from autoscaler_adapter.config import Config
-from autoscaler_adapter.core.operating import forget
-from autoscaler_adapter.core.pool import Change
+from autoscaler_adapter.core.model.pool import Change
+from autoscaler_adapter.core.requests.operator import forget
 from autoscaler_adapter.store import Store
 
 

@@ -7,11 +7,12 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from autoscaler_adapter.cli.checkup.report import Report
 from autoscaler_adapter.cli.options import Format
 from autoscaler_adapter.cli.output import show, show_json, table, text
-from autoscaler_adapter.core.findings import Finding, Severity, worst_first
-from autoscaler_adapter.core.text import counted
+from autoscaler_adapter.core.model.conditions import Severity
+from autoscaler_adapter.doctor.findings import Finding, worst_first
+from autoscaler_adapter.doctor.report import Report
+from autoscaler_adapter.util.text import counted
 
 _STYLES = {Severity.PROBLEM: "bold red", Severity.WARNING: "yellow", Severity.NOTE: "dim"}
 _INDENT = 9
@@ -32,7 +33,7 @@ def _as_json(finding: Finding) -> object:
         "severity": finding.severity,
         "subject": finding.subject,
         "message": finding.message,
-        "cure": finding.cure or None,
+        "cure": finding.hint or None,
     }
 
 
@@ -42,7 +43,7 @@ def _as_text(
     for finding in findings:
         severity = text(finding.severity.ljust(_INDENT), _STYLES[finding.severity])
         yield Text.assemble(severity, text(finding.check, "bold"), text(f"  {finding.subject}"))
-        for line in filter(None, (finding.message, finding.cure and f"To do: {finding.cure}")):
+        for line in filter(None, (finding.message, finding.hint and f"To do: {finding.hint}")):
             yield Padding.indent(text(line), _INDENT)
         yield ""
     if next_steps:

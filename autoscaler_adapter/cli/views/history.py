@@ -11,7 +11,7 @@ from autoscaler_adapter.cli.options import Format
 from autoscaler_adapter.cli.output import console, show, show_json, table, tell, text, timestamp
 from autoscaler_adapter.cli.stored import require_pool
 from autoscaler_adapter.config import Config
-from autoscaler_adapter.core.history import Entry, Outcome, Totals
+from autoscaler_adapter.core.model.history import Entry, Outcome, Totals
 from autoscaler_adapter.store import Store
 
 # A table that nothing narrows shows this many. JSON is never cut.

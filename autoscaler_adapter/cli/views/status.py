@@ -23,12 +23,13 @@ from autoscaler_adapter.cli.output import (
 )
 from autoscaler_adapter.cli.stored import pool_names, require_pool
 from autoscaler_adapter.config import Config
-from autoscaler_adapter.core.cluster import cluster_conditions, last_refresh_at
-from autoscaler_adapter.core.conditions import Condition, conditions, converged
-from autoscaler_adapter.core.faults import UnavailableError
-from autoscaler_adapter.core.machine import Machine, Phase
-from autoscaler_adapter.core.pool import Pool
-from autoscaler_adapter.core.spec import PoolSpec
+from autoscaler_adapter.core.model.conditions import Condition
+from autoscaler_adapter.core.model.errors import UnavailableError
+from autoscaler_adapter.core.model.health import conditions, converged
+from autoscaler_adapter.core.model.machine import Machine, Phase
+from autoscaler_adapter.core.model.pool import Pool
+from autoscaler_adapter.core.model.replica import cluster_conditions, last_refresh_at
+from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.store import Store
 
 _WATCH_INTERVAL = 1.0
@@ -136,9 +137,9 @@ def _as_json(status: _Status) -> object:
                 "name": entry.pool.name,
                 "min": entry.min,
                 "max": entry.max,
-                "desiredCount": entry.pool.seal.desired_count,
-                "dsChecksum": entry.pool.seal.ds_checksum,
-                "csChecksum": entry.pool.seal.cs_checksum,
+                "desiredCount": entry.pool.checksums.desired_count,
+                "dsChecksum": entry.pool.checksums.ds_checksum,
+                "csChecksum": entry.pool.checksums.cs_checksum,
                 "converged": entry.converged,
                 "conditions": _conditions_json(entry.conditions),
                 "machines": [_machine_json(machine) for machine in entry.machines],
@@ -189,7 +190,7 @@ def _pool_row(entry: _PoolStatus) -> Sequence[object]:
         entry.pool.name,
         "-" if entry.min is None else entry.min,
         "-" if entry.max is None else entry.max,
-        entry.pool.seal.desired_count,
+        entry.pool.checksums.desired_count,
         phases[Phase.RUNNING],
         phases[Phase.REQUESTED] + phases[Phase.CREATING],
         phases[Phase.FAILED],

@@ -8,9 +8,9 @@ from autoscaler_adapter.cli.output import show, show_json, table, tell, text
 from autoscaler_adapter.cli.stored import actor, pool_names
 from autoscaler_adapter.cli.views.history import totals_json
 from autoscaler_adapter.config import Config
-from autoscaler_adapter.core.faults import AdapterError
-from autoscaler_adapter.core.history import Totals
-from autoscaler_adapter.core.pool import Pool
+from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.core.model.history import Totals
+from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.reconcile.repair import repair_pool
 from autoscaler_adapter.store import Store
 
@@ -22,7 +22,7 @@ class _Finding:
 
     @property
     def ok(self) -> bool:
-        return self.pool.damage is None
+        return self.pool.corruption is None
 
     @property
     def repaired(self) -> bool:
@@ -39,15 +39,15 @@ async def verify_pools(config: Config, store: Store, *, repair: bool, output: Fo
         tell(f"Nothing is stored for the cluster {config.cluster} yet.")
     else:
         show(table(["POOL", "DESIRED", "MACHINES", "RESULT"], map(_row, findings)))
-        if not repair and any(f.pool.damage and f.pool.damage.repairable for f in findings):
+        if not repair and any(f.pool.corruption and f.pool.corruption.repairable for f in findings):
             tell(f"A damaged pool is paused until `{PROGRAM} verify --repair` rebuilds it.")
     return all(finding.ok for finding in findings)
 
 
 async def _examine(config: Config, store: Store, name: str, repair: bool) -> _Finding:
-    damage = store.pool(name).damage
-    problem = damage.cause if damage else None
-    if damage and repair and damage.repairable:
+    corruption = store.pool(name).corruption
+    problem = corruption.cause if corruption else None
+    if corruption and repair and corruption.repairable:
         if name not in config.specs:
             problem = f"{problem}; to repair the pool, put it back in the config"
         else:
@@ -74,4 +74,4 @@ def _row(finding: _Finding) -> Sequence[object]:
     else:
         result = text("ok", "green") if finding.ok else text(f"damaged: {finding.problem}", "red")
     pool = finding.pool
-    return pool.name, pool.seal.desired_count, len(pool.machines), result
+    return pool.name, pool.checksums.desired_count, len(pool.machines), result

@@ -194,8 +194,8 @@ def _find(pools: Sequence[pb.NodePool], name: str) -> pb.NodePool:
         raise _missing("nodepool", name, [pool.name for pool in pools])
     if len(found) > 1:
         names = " and ".join(pool.name for pool in found)
-        cure = "wait for its rolling update, or give control and compute pools different names"
-        raise DriverError(ErrorKind.BUSY, f"Claudie has both {names}; {cure}")
+        hint = "wait for its rolling update, or give control and compute pools different names"
+        raise DriverError(ErrorKind.BUSY, f"Claudie has both {names}; {hint}")
     return found[0]
 
 
@@ -206,13 +206,13 @@ def _member(node: pb.Node, prefix: str) -> Listed:
 
 
 def _missing(key: str, name: str, known: Sequence[str]) -> DriverError:
-    cure = f"set driver.{key} to one of {', '.join(sorted(known))}" if known else "let it build one"
-    return DriverError(ErrorKind.INVALID, f"Claudie has no {key} {name!r}; {cure}")
+    hint = f"set driver.{key} to one of {', '.join(sorted(known))}" if known else "let it build one"
+    return DriverError(ErrorKind.INVALID, f"Claudie has no {key} {name!r}; {hint}")
 
 
 def _not_autoscaled(name: str) -> DriverError:
-    cure = "give it `autoscaler: {min, max}` in place of `count` in the InputManifest"
-    return DriverError(ErrorKind.INVALID, f"Claudie's nodepool {name} is not autoscaled; {cure}")
+    hint = "give it `autoscaler: {min, max}` in place of `count` in the InputManifest"
+    return DriverError(ErrorKind.INVALID, f"Claudie's nodepool {name} is not autoscaled; {hint}")
 
 
 DRIVER = Claudie

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from autoscaler_adapter.config import Opaque
-from autoscaler_adapter.core.limits import MAX_RECORDS
+from autoscaler_adapter.core.model.limits import MAX_RECORDS
 from autoscaler_adapter.drivers import (
     DriverError,
     Duration,

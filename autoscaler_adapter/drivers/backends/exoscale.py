@@ -29,7 +29,7 @@ from autoscaler_adapter.drivers import (
     State,
     blocking,
 )
-from autoscaler_adapter.telemetry import conceal
+from autoscaler_adapter.telemetry import register_secret
 
 _Json = dict[str, Any]
 
@@ -136,8 +136,8 @@ class Exoscale(GroupDriver[ExoscaleSettings]):
 
     def __init__(self, settings: ExoscaleSettings, context: PoolContext) -> None:
         super().__init__(settings, context)
-        conceal(settings.api_key)
-        conceal(settings.api_secret)
+        register_secret(settings.api_key)
+        register_secret(settings.api_secret)
         # By URL, since the SDK refuses a zone that is newer than itself.
         url = settings.endpoint or f"https://api-{settings.zone}.exoscale.com/v2"
         self._client = Client(settings.api_key, settings.api_secret, url=url)
@@ -289,8 +289,8 @@ def _refused(call: str, response: Response) -> DriverError:
     kind = ErrorKind.TRANSIENT if status >= 500 else _BY_STATUS.get(status, ErrorKind.INVALID)
     if not kind.passes:
         kind = _by_text(text) or kind
-    cure = "; check the zone and the id" if status == 404 else _CURES.get(kind, "")
-    return DriverError(kind, f"{call} answered {status}: {text}{cure}", retry_after=wait)
+    hint = "; check the zone and the id" if status == 404 else _CURES.get(kind, "")
+    return DriverError(kind, f"{call} answered {status}: {text}{hint}", retry_after=wait)
 
 
 def _failed(call: str, operation: _Json) -> DriverError:

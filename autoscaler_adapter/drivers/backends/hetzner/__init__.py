@@ -14,7 +14,7 @@ from autoscaler_adapter.drivers import (
     State,
 )
 from autoscaler_adapter.drivers.backends.hetzner.project import ApiError, Server, shared_project
-from autoscaler_adapter.telemetry import conceal
+from autoscaler_adapter.telemetry import register_secret
 
 _CLUSTER_LABEL = "autoscaler-adapter/cluster"
 _POOL_LABEL = "autoscaler-adapter/pool"
@@ -71,8 +71,8 @@ class Hetzner(MachineDriver[HetznerSettings]):
 
     def __init__(self, settings: HetznerSettings, context: PoolContext) -> None:
         super().__init__(settings, context)
-        conceal(settings.token)
-        conceal(settings.user_data)
+        register_secret(settings.token)
+        register_secret(settings.user_data)
         self._labels = {_CLUSTER_LABEL: context.cluster, _POOL_LABEL: context.pool}
         selector = f"{_CLUSTER_LABEL}={context.cluster}"
         self._project = shared_project(settings.endpoint, settings.token, selector)

@@ -41,8 +41,8 @@ class ApiError(DriverError):
     def __init__(self, error: hcloud.APIException) -> None:
         self.code = error.code
         kind = next((k for k, codes in _CODES.items() if error.code in codes), ErrorKind.INVALID)
-        cure = f"; {_CURES[error.code]}" if error.code in _CURES else ""
-        super().__init__(kind, f"Hetzner: {error.message} ({error.code}){cure}")
+        hint = f"; {_CURES[error.code]}" if error.code in _CURES else ""
+        super().__init__(kind, f"Hetzner: {error.message} ({error.code}){hint}")
 
 
 @dataclass(frozen=True, slots=True)

@@ -102,8 +102,8 @@ def refusals(plan: Mapping[str, Any], changes: Changes) -> Faults:
             faults.setdefault(name, Fault(ErrorKind.INVALID, message))
     for name, wanted in changes.items():
         if wanted and (marker := f"{address(name)}.{_MARKER}") not in addresses:
-            cure = f'the module needs `module "node"` with for_each = var.nodes, holding {_MARKER}'
-            faults.setdefault(name, Fault(ErrorKind.INVALID, f"the plan lacks {marker}; {cure}"))
+            hint = f'the module needs `module "node"` with for_each = var.nodes, holding {_MARKER}'
+            faults.setdefault(name, Fault(ErrorKind.INVALID, f"the plan lacks {marker}; {hint}"))
     return faults
 
 

@@ -100,8 +100,8 @@ class Program:
             if not self._module.is_dir() or not any(
                 next(self._module.glob(files), None) for files in ("*.tf", "*.tofu", "*.t*.json")
             ):
-                cure = "set module to the folder of a root module"
-                raise DriverError(ErrorKind.INVALID, f"{self._module} has no .tf file; {cure}")
+                hint = "set module to the folder of a root module"
+                raise DriverError(ErrorKind.INVALID, f"{self._module} has no .tf file; {hint}")
             if self._claim < 0:
                 self._folder, self._claim = _claim_folder(self._home)
             # `init` refuses a workspace that does not exist yet; the other commands make it.

@@ -1,0 +1,1 @@
+"""The values that everything else works on: machines, pools, listings, changes and errors."""

@@ -1,0 +1,83 @@
+"""The scratch pad on which a decision builds its change."""
+
+import base64
+import hashlib
+import re
+from collections import defaultdict
+from dataclasses import replace
+
+from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Tombstone
+from autoscaler_adapter.core.model.pool import Change, Pool
+from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.util.backoff import RAISE_TO_MIN
+from autoscaler_adapter.util.text import some
+
+
+class ChangeBuilder:
+    def __init__(self, pool: Pool, now: float) -> None:
+        self.pool = pool
+        self.now = now
+        self.status = pool.status
+        self._put: dict[str, Machine] = {}
+        self._gone: dict[str, Tombstone] = {}
+        self._notes: dict[str, list[str]] = defaultdict(list)
+        self._names_drawn = 0
+
+    @property
+    def touched(self) -> int:
+        return len(self._put) + len(self._gone)
+
+    def note(self, what: str, *names: str) -> None:
+        self._notes[what].extend(names)
+
+    def put(self, machine: Machine, what: str) -> None:
+        current = self._put.get(machine.name) or self.pool.machines.by_name.get(machine.name)
+        if machine != current:
+            self._put[machine.name] = machine
+            self.note(what, machine.name)
+
+    def drop(self, machine: Machine, reason: Reason) -> None:
+        self._put.pop(machine.name, None)
+        self._gone[machine.name] = Tombstone(
+            machine.name, reason, self.now, machine.provider_id, machine.backend_name
+        )
+        self.note("gone" if reason is Reason.DELETED else reason, machine.name)
+
+    def request(self, count: int) -> None:
+        for _ in range(count):
+            self.put(Machine(self.new_name(), Phase.REQUESTED, self.now, self.now), "requested")
+
+    def new_name(self) -> str:
+        """A hostname. Its random part comes from the last commit's stamp, so this stays pure."""
+        pool = self.pool
+        prefix = re.sub(r"[^a-z0-9]+", "-", pool.name.lower())[:50].strip("-")
+        while True:
+            self._names_drawn += 1
+            seed = f"{pool.name} {pool.stamps[:1]} {self.now} {len(pool.machines)}"
+            random = hashlib.sha256(f"{seed} {self._names_drawn}".encode()).digest()[:5]
+            name = f"{prefix}-{base64.b32encode(random).decode().lower()}"
+            taken = name in pool.machines.by_name or name in self._put
+            if not taken and not pool.tombstones.with_name(name, self.now):
+                return name
+
+    def back_off(self, spec: PoolSpec) -> None:
+        """Hold back raising the pool to min. One failure and its clean-up count once."""
+        if self.pool.bounds(spec)[0] == 0:
+            return
+        retry = self.status.raise_to_min
+        if self.now < retry.not_before:
+            retry = replace(retry, failures=retry.failures - 1)
+        self.status = replace(self.status, raise_to_min=retry.after_failure(RAISE_TO_MIN, self.now))
+
+    def result(self) -> Pool:
+        """The pool as the draft so far would leave it."""
+        change = self.change("")
+        return self.pool.apply(change) if change else self.pool
+
+    def change(self, action: str) -> Change | None:
+        status = None if self.status == self.pool.status else self.status
+        if not self.touched and not status:
+            return None
+        notes = (f"{what}: {some(names)}" if names else what for what, names in self._notes.items())
+        put, gone = tuple(self._put.values()), tuple(self._gone.values())
+        return Change(action, "; ".join(notes), put, gone, status)

@@ -1,0 +1,33 @@
+"""The checksums that are stored with a pool. Their format is public, and versioned."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autoscaler_adapter.core.model.machine import Machine
+
+
+@dataclass(frozen=True, slots=True)
+class Checksums:
+    """What a pool's record says of its machines."""
+
+    desired_count: int
+    ds_checksum: str  # desired state: every phase but deleting
+    cs_checksum: str  # current state: running and deleting
+    digest: str  # names, phases and providerIDs
+
+
+def checksum(sorted_names: Sequence[str]) -> str:
+    text = json.dumps({"count": len(sorted_names), "machines": sorted_names}, separators=(",", ":"))
+    return "v1:" + hashlib.sha256(text.encode()).hexdigest()
+
+
+def fingerprint(machine: Machine) -> int:
+    """A machine's share of the digest. Shares are XORed, so a write hashes only what it changes."""
+    text = f"{machine.name}\0{machine.phase}\0{machine.provider_id}"
+    return int.from_bytes(hashlib.sha256(text.encode()).digest())
+
+
+def digest(fingerprints: int) -> str:
+    return f"v1:{fingerprints:064x}"

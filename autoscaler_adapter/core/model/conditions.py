@@ -1,0 +1,92 @@
+"""Every type of condition, each declared once with its severity and its hint."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Self
+
+from autoscaler_adapter.util.text import clip
+
+
+class Severity(StrEnum):
+    PROBLEM = "problem"  # scaling is broken, or soon will be
+    WARNING = "warning"  # it may be intended, or may pass
+    NOTE = "note"
+
+
+_PROBLEM, _WARNING = Severity.PROBLEM, Severity.WARNING
+
+
+class ConditionType(StrEnum):
+    """Worst first. In a hint, POOL stands for the pool's name."""
+
+    severity: Severity
+    hint: str
+
+    def __new__(cls, name: str, severity: Severity = _PROBLEM, hint: str = "") -> Self:
+        member = str.__new__(cls, name)
+        member._value_, member.severity, member.hint = name, severity, hint
+        return member
+
+    @classmethod
+    def _missing_(cls, name: object) -> Self:
+        """A newer replica may report a type that this release does not know. It is still shown."""
+        member = str.__new__(cls, name)
+        member._name_ = member._value_ = str(name)
+        member.severity, member.hint = _PROBLEM, "read the log of `serve`"
+        return member
+
+    # fmt: off
+    # Of the cluster
+    NO_RECONCILER = "NoReconciler", _PROBLEM, "start `autoscaler-adapter serve`, or read its log"
+    AUTOSCALER_SILENT = "AutoscalerSilent", _PROBLEM, (
+        "check that the cluster-autoscaler runs, and that its cloud config points here")
+    KUBERNETES_UNAVAILABLE = "KubernetesUnavailable", _PROBLEM, "read the log of `serve`"
+    CONFIG_INVALID = "ConfigInvalid", _PROBLEM, (
+        "correct the file, and try it with `check`, since a restart would fail on it")
+    RESTART_REQUIRED = "RestartRequired", _WARNING, "restart the replicas, one at a time"
+    # Of a pool
+    CHECKSUM_MISMATCH = "ChecksumMismatch", _PROBLEM, (
+        "the pool is paused until you run `autoscaler-adapter verify --repair`")
+    MASS_LOSS = "MassLoss", _PROBLEM, (
+        "check the driver's credentials, or `remove --force` them if they are gone")
+    LIST_FAILING = "ListFailing", _PROBLEM, "check the backend, and the pool's driver keys"
+    PROVIDER_ID_CONFLICT = "ProviderIDConflict", _PROBLEM, "list each machine in one pool only"
+    PROVIDER_ID_MISMATCH = "ProviderIDMismatch", _PROBLEM, "give the kubelet the listed providerID"
+    CREATE_FAILING = "CreateFailing", _PROBLEM, (
+        "fix the cause at the backend; `status POOL` has each machine's error")
+    DELETE_FAILING = "DeleteFailing", _PROBLEM, (
+        "fix the cause at the backend; the delete is repeated until it works")
+    BACKEND_FAILING = "BackendFailing", _PROBLEM, "fix the cause at the backend"
+    DRIFT = "Drift", _WARNING, (
+        "if Terraform manages the group, list its size (desired_capacity on AWS) under "
+        "lifecycle.ignore_changes")
+    NOT_REGISTERED = "NotRegistered", _PROBLEM, "read the kubelet's log on the machine"
+    NOT_RUNNING = "NotRunning", _PROBLEM, "it still counts, so repair it or `remove` it"
+    OVERSIZED = "Oversized", _WARNING, (
+        "wait: what the backend launches is adopted, and drained if it is idle")
+    BACKING_OFF = "BackingOff", _WARNING, "wait; `history POOL` shows the failure or the removal"
+    ABANDONED = "Abandoned", _WARNING, (
+        "put it back with min: 0 and max: 0 to empty it, or `forget` it")
+    BUSY = "Busy", _WARNING, "wait; the call is repeated when the backend is free"
+    PAUSED = "Paused", _WARNING, "`autoscaler-adapter resume POOL` ends it"
+    # fmt: on
+
+    def because(self, cause: str, hint: str = "", *, pool: str = "POOL") -> "Condition":
+        """A condition of this type. Its message ends in `hint`, or else in the type's own."""
+        return Condition(self, clip(cause), hint or self.hint.replace("POOL", pool))
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    """One whose cause quotes a backend has no `hint`, so that the quotation stands alone."""
+
+    type: ConditionType
+    cause: str
+    hint: str = ""
+
+    @property
+    def message(self) -> str:
+        return f"{self.cause}; {self.hint}" if self.hint else self.cause
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}"

@@ -1,0 +1,99 @@
+"""A pool's history: who changed what, when and why."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from autoscaler_adapter.core.model.errors import RefusedError
+from autoscaler_adapter.core.model.machine import Tombstone
+from autoscaler_adapter.core.model.pool import Change, Decision, Pool
+from autoscaler_adapter.util.text import clip
+
+
+class Outcome(StrEnum):
+    APPLIED = "applied"
+    REFUSED = "refused"
+    NOTED = "noted"
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    desired_count: int
+    ds_checksum: str
+    cs_checksum: str
+
+    @classmethod
+    def of(cls, pool: Pool) -> "Totals":
+        checksums = pool.checksums
+        return cls(checksums.desired_count, checksums.ds_checksum, checksums.cs_checksum)
+
+
+@dataclass(frozen=True, slots=True)
+class Touched:
+    """A machine as a change left it. The phase of a gone one is `gone`."""
+
+    name: str
+    phase: str
+    provider_id: str = ""
+    backend_name: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    at: float
+    pool: str
+    actor: str
+    action: str
+    outcome: Outcome
+    detail: str
+    before: Totals
+    after: Totals
+    machines: tuple[Touched, ...] = ()
+    repeats: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    entry: Entry
+    change: Change
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """Where a request leads: the pool after it, and the steps there."""
+
+    pool: Pool
+    steps: tuple[Step, ...]
+    refusal: RefusedError | None = None
+
+
+def decide(pool: Pool, decisions: Sequence[Decision], actor: str, now: float) -> Verdict:
+    """Apply each decision to the result of the one before. A refusal undoes them all."""
+    steps = []
+    current = pool
+    for decision in decisions:
+        try:
+            change = decision(current, now)
+        except RefusedError as refusal:
+            note = Change("refuse", f"{refusal.code.name}: {refusal}")
+            return Verdict(pool, (_step(pool, pool, note, actor, now, Outcome.REFUSED),), refusal)
+        if change:
+            before, current = current, current.apply(change)
+            outcome = Outcome.APPLIED if change.has_effect else Outcome.NOTED
+            steps.append(_step(before, current, change, actor, now, outcome))
+    return Verdict(current, tuple(steps))
+
+
+def _step(
+    before: Pool, after: Pool, change: Change, actor: str, now: float, outcome: Outcome
+) -> Step:
+    touched = tuple(
+        Touched(
+            m.name, "gone" if isinstance(m, Tombstone) else m.phase, m.provider_id, m.backend_name
+        )
+        for m in (*change.removed, *change.put, *change.about)
+    )
+    detail, totals = clip(change.detail), (Totals.of(before), Totals.of(after))
+    return Step(
+        Entry(now, before.name, actor, change.action, outcome, detail, *totals, touched), change
+    )

@@ -1,0 +1,132 @@
+"""A pool's machines and the memory of its gone ones, indexed so that a small change is cheap."""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from autoscaler_adapter.core.model.checksum import Checksums, checksum, digest, fingerprint
+from autoscaler_adapter.core.model.machine import Machine, Tombstone
+
+REMEMBERED_FOR = 24 * 3600.0
+
+_Record = TypeVar("_Record", Machine, Tombstone)
+
+
+@dataclass(frozen=True, slots=True)
+class _Names:
+    ordered: Sequence[str] = ()
+    checksum: str = checksum(())
+
+    def changed(self, before: set[str], after: set[str]) -> "_Names":
+        if before == after:
+            return self
+        names = list(self.ordered)
+        for name in before - after:
+            del names[bisect_left(names, name)]
+        for name in sorted(after - before):
+            insort(names, name)
+        return _Names(names, checksum(names))
+
+
+def _reindexed(
+    index: Mapping[str, _Record],
+    key: Callable[[_Record], str],
+    old: Iterable[_Record],
+    new: Iterable[_Record],
+) -> Mapping[str, _Record]:
+    """`index` without `old` and with `new`. A record whose key is empty is not in it."""
+    removed = [k for record in old if (k := key(record)) and index.get(k) is record]
+    added = {k: record for record in new if (k := key(record))}
+    if not removed and not added:
+        return index
+    result = {**index, **added}
+    for k in removed:
+        if k not in added:
+            del result[k]
+    return result
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class MachineIndex:
+    by_name: Mapping[str, Machine] = field(default_factory=dict)
+    by_provider_id: Mapping[str, Machine] = field(default_factory=dict)
+    by_backend_name: Mapping[str, Machine] = field(default_factory=dict)
+    _unsettled: Mapping[str, Machine] = field(default_factory=dict)
+    _wanted: _Names = _Names()
+    _existing: _Names = _Names()
+    _fingerprints: int = 0
+
+    def __iter__(self) -> Iterator[Machine]:
+        return iter(self.by_name.values())
+
+    def __len__(self) -> int:
+        return len(self.by_name)
+
+    @property
+    def unsettled(self) -> Iterable[Machine]:
+        """The machines with something to do or to report: most decisions look at no others."""
+        return self._unsettled.values()
+
+    @property
+    def desired_count(self) -> int:
+        return len(self._wanted.ordered)
+
+    @property
+    def checksums(self) -> Checksums:
+        ds, cs = self._wanted.checksum, self._existing.checksum
+        return Checksums(self.desired_count, ds, cs, digest(self._fingerprints))
+
+    def changed(self, put: Sequence[Machine], drop: Iterable[str] = ()) -> "MachineIndex":
+        """Without the machines named in `drop`, and then with those in `put`."""
+        touched = {*drop, *(machine.name for machine in put)}
+        if not touched:
+            return self
+        old = [self.by_name[name] for name in touched if name in self.by_name]
+        fingerprints = self._fingerprints
+        for machine in (*old, *put):
+            fingerprints ^= fingerprint(machine)
+        return MachineIndex(
+            _reindexed(self.by_name, lambda m: m.name, old, put),
+            _reindexed(self.by_provider_id, lambda m: m.provider_id, old, put),
+            _reindexed(self.by_backend_name, lambda m: m.backend_name, old, put),
+            _reindexed(self._unsettled, lambda m: "" if m.settled else m.name, old, put),
+            self._wanted.changed(
+                {m.name for m in old if m.wanted}, {m.name for m in put if m.wanted}
+            ),
+            self._existing.changed(
+                {m.name for m in old if m.exists}, {m.name for m in put if m.exists}
+            ),
+            fingerprints,
+        )
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tombstones:
+    """Gone machines, for a day."""
+
+    _by_name: Mapping[str, Tombstone] = field(default_factory=dict)
+    _by_provider_id: Mapping[str, Tombstone] = field(default_factory=dict)
+    _by_backend_name: Mapping[str, Tombstone] = field(default_factory=dict)
+
+    def with_name(self, name: str, now: float) -> Tombstone | None:
+        return _recent(self._by_name.get(name) or self._by_backend_name.get(name), now)
+
+    def with_provider_id(self, provider_id: str, now: float) -> Tombstone | None:
+        return _recent(self._by_provider_id.get(provider_id), now)
+
+    def adding(self, gone: Sequence[Tombstone]) -> "Tombstones":
+        if not gone:
+            return self
+        new = sorted(gone, key=lambda g: g.at)
+        names = {g.name for g in new}
+        old = [g for g in self._by_name.values() if g.name in names or not _recent(g, new[-1].at)]
+        return Tombstones(
+            _reindexed(self._by_name, lambda g: g.name, old, new),
+            _reindexed(self._by_provider_id, lambda g: g.provider_id, old, new),
+            _reindexed(self._by_backend_name, lambda g: g.backend_name, old, new),
+        )
+
+
+def _recent(gone: Tombstone | None, now: float) -> Tombstone | None:
+    return gone if gone and now - gone.at < REMEMBERED_FOR else None

@@ -1,0 +1,90 @@
+"""What a backend says exists."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from autoscaler_adapter.core.model.errors import Fault
+from autoscaler_adapter.core.model.limits import MAX_NAME_BYTES, MAX_PROVIDER_ID_BYTES, MAX_RECORDS
+from autoscaler_adapter.core.model.machine import parse_pending_id
+
+
+class State(StrEnum):
+    CREATING = "creating"
+    RUNNING = "running"
+    STOPPED = "stopped"
+    DELETING = "deleting"
+    FAILED = "failed"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class Listed:
+    """One machine in a listing."""
+
+    name: str
+    state: State
+    provider_id: str = ""
+    """Exactly the Node's `spec.providerID`. A machine driver may leave it out while creating."""
+    error: Fault | None = None
+    """Why it is `FAILED`."""
+    incarnation: str = ""
+    """Where ids are reused: anything that differs between two holders of one id."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GroupListing:
+    """A group, as a group driver lists it."""
+
+    members: Sequence[Listed]
+    size: int
+    min_size: int = 0
+    max_size: int = MAX_RECORDS
+    launch_failure: Fault | None = None
+    """Why the latest launch failed."""
+    launch_failed_at: float | None = None
+    """When that launch began, in Unix time. Without it, the failure is taken to hold now."""
+    can_lower: bool = False
+    """No member can be picked if the size is lowered to their number."""
+    gives_up: bool = False
+    """The backend lowers its own size when a launch fails, and its listings never lag."""
+    reuses_ids: bool = False
+    """A removed member's providerID may go to a new member."""
+    problem: str = ""
+    """Trouble that the backend reports of itself. It is shown as a condition."""
+    warnings: Sequence[str] = ()
+    """Settings of the backend that put nodes at risk, each with its cure."""
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """A complete answer. It proves nothing about a write that ended after it began."""
+
+    begun_at: float
+    machines: Sequence[Listed]
+    group: GroupListing | None = None
+
+
+def flaw(listing: Listing) -> str | None:
+    """What makes a listing unusable, if anything does."""
+    if len(listing.machines) > MAX_RECORDS:
+        return f"it has {len(listing.machines)} machines, and the limit is {MAX_RECORDS}"
+    names: set[str] = set()
+    ids: set[str] = set()
+    for listed in listing.machines:
+        name, provider_id = listed.name, listed.provider_id
+        if not 0 < len(name.encode()) <= MAX_NAME_BYTES:
+            return f"the name {name[:40]!r} is not 1 to {MAX_NAME_BYTES} bytes long"
+        if name in names:
+            return f"it has the name {name!r} twice"
+        names.add(name)
+        if not provider_id:
+            if listing.group:
+                return f"the member {name!r} has no providerID"
+            continue
+        if len(provider_id.encode()) > MAX_PROVIDER_ID_BYTES:
+            return f"the providerID of {name!r} is over {MAX_PROVIDER_ID_BYTES} bytes long"
+        if provider_id in ids or parse_pending_id(provider_id):
+            return f"the providerID {provider_id!r} does not belong to {name!r} alone"
+        ids.add(provider_id)
+    return None

@@ -1,0 +1,144 @@
+"""A pool's stored state, and the change that leads from one state to the next."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from autoscaler_adapter.core.model.checksum import Checksums
+from autoscaler_adapter.core.model.errors import Fault
+from autoscaler_adapter.core.model.index import MachineIndex, Tombstones
+from autoscaler_adapter.core.model.limits import MAX_RECORDS
+from autoscaler_adapter.core.model.machine import Machine, Tombstone
+from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.util.backoff import NO_RETRY, Retry
+
+
+@dataclass(frozen=True, slots=True)
+class GroupWrite:
+    """A write to a group: a removal of the named machines, or else a resize."""
+
+    at: float
+    size_before: int
+    size: int
+    machines: tuple[str, ...] = ()
+    tried_at: float = 0.0
+    accepted: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """What is known of a backend that owns a size."""
+
+    size: int
+    min: int
+    max: int
+    surge: int = 0
+    pending: GroupWrite | None = None  # stored before it is sent, kept until a listing shows it
+    drifted_from: int | None = None
+    lost_to_drift: int = 0  # missing members that a drift accounts for
+    problem: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class PoolStatus:
+    """What is stored of a pool besides its machines."""
+
+    listed: bool = False  # its first listing is stored
+    paused: bool = False  # by an operator; the config can pause it too
+    list_error: Fault | None = None
+    list_failing_since: float | None = None
+    raise_to_min: Retry = NO_RETRY
+    conflicts: tuple[str, ...] = ()  # listed providerIDs that another pool holds
+    announced: tuple[str, ...] = ()  # the conditions that history knows of
+    group: Group | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Corruption:
+    """Why a stored pool cannot be trusted."""
+
+    cause: str
+    stored: Checksums
+    repairable: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One step in a pool's history. With no effect, it is only a note there."""
+
+    action: str
+    detail: str
+    put: tuple[Machine, ...] = ()
+    removed: tuple[Tombstone, ...] = ()
+    status: PoolStatus | None = None
+    rewrite: bool = False  # `put` replaces every record; with no facts either, the pool goes
+    about: tuple[
+        Machine | Tombstone, ...
+    ] = ()  # unchanged, but history finds the entry by them too
+
+    @property
+    def has_effect(self) -> bool:
+        return bool(self.put or self.removed or self.status or self.rewrite)
+
+    @property
+    def erases(self) -> bool:
+        return self.rewrite and self.status is None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Pool:
+    name: str
+    revision: int = 0
+    # Random ids of the latest commits, newest first. Unlike revisions, a restore cannot reuse them.
+    stamps: tuple[str, ...] = ()
+    machines: MachineIndex = field(default_factory=MachineIndex)
+    tombstones: Tombstones = field(default_factory=Tombstones)
+    status: PoolStatus = PoolStatus()
+    corruption: Corruption | None = None
+
+    @property
+    def desired_count(self) -> int:
+        return self.machines.desired_count
+
+    @property
+    def checksums(self) -> Checksums:
+        """As stored, which in a damaged pool is not what the machines add up to."""
+        return self.corruption.stored if self.corruption else self.machines.checksums
+
+    @property
+    def offered(self) -> bool:
+        """Whether the autoscaler may see it. Before a listing, an empty pool may not be empty."""
+        return self.status.listed or self.corruption is not None
+
+    def paused(self, spec: PoolSpec) -> bool:
+        return spec.paused or self.status.paused or self.corruption is not None
+
+    def bounds(self, spec: PoolSpec) -> tuple[int, int]:
+        """The overlap of our bounds and the backend's; without one, the backend's nearest size."""
+        group = self.status.group
+        if group is None:
+            return spec.min, spec.max
+        lowest, highest = (min(max(bound, 0), MAX_RECORDS) for bound in (group.min, group.max))
+        return min(max(spec.min, lowest), highest), max(min(spec.max, highest), lowest)
+
+    def apply(self, change: Change) -> "Pool":
+        if change.erases:
+            return Pool(self.name)
+        if (
+            self.corruption
+            and change.has_effect
+            and not (change.rewrite and self.corruption.repairable)
+        ):
+            # New checksums would vouch for the damage.
+            raise AssertionError(f"{change.action} would change the damaged pool {self.name}")
+        machines = MachineIndex() if change.rewrite else self.machines
+        return replace(
+            self,
+            machines=machines.changed(change.put, [gone.name for gone in change.removed]),
+            tombstones=self.tombstones.adding(change.removed),
+            status=change.status or self.status,
+            corruption=None if change.rewrite else self.corruption,
+        )
+
+
+Decision = Callable[[Pool, float], Change | None]
+"""Given a pool and the time: what to change, if anything. It may raise `RefusedError`."""

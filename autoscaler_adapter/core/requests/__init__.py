@@ -1,0 +1,1 @@
+"""What the autoscaler and an operator can ask of a pool, and which machine a Node means."""

@@ -1,0 +1,85 @@
+"""What an operator can ask for."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autoscaler_adapter.core.model.errors import Code, RefusedError
+from autoscaler_adapter.core.model.machine import Machine, Phase, parse_pending_id
+from autoscaler_adapter.core.model.pool import Change, Pool
+from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.requests import scaling
+from autoscaler_adapter.core.requests.identity import with_id, with_node_name
+from autoscaler_adapter.util.text import counted, some
+
+
+def scale(pool: Pool, now: float, *, spec: PoolSpec, size: int) -> Change | None:
+    """Reach `size` exactly, or refuse. A number never removes a machine that exists."""
+    scaling.require_scalable(pool, spec)
+    delta = size - pool.desired_count
+    if delta == 0:
+        return None
+    if delta > 0:
+        change = scaling.increase(pool, now, spec=spec, delta=delta)
+    elif size < (listed := pool.desired_count - len(scaling.cancellable(pool))):
+        raise RefusedError(
+            Code.FAILED_PRECONDITION,
+            f"the backend of pool {pool.name} lists {counted(listed)}, and those go only by name; "
+            f"scale to {listed}, and `remove` the ones to go",
+        )
+    elif size < (lowest := pool.bounds(spec)[0]):
+        message = f"pool {pool.name} would be raised to its min of {lowest} again; lower min first"
+        raise RefusedError(Code.OUT_OF_RANGE, message)
+    else:
+        change = scaling.decrease(pool, now, spec=spec, delta=delta)
+    return change and replace(change, action="scale")
+
+
+def remove(
+    pool: Pool, now: float, *, spec: PoolSpec, names: Sequence[str], force: bool
+) -> Change | None:
+    """It may go below min, which is how a pool at its min has a bad machine replaced."""
+    scaling.require_scalable(pool, spec)
+    found = (_find(pool, name, now) for name in names)
+    named = {machine.name: machine for machine in found if machine and machine.wanted}
+    running = [name for name, m in named.items() if m.phase is Phase.RUNNING or m.adopted]
+    if running and not force:
+        raise RefusedError(
+            Code.FAILED_PRECONDITION,
+            f"{some(running)} may hold pods, and `remove` does not drain; "
+            "run `kubectl drain` first, then add --force",
+        )
+    why = "by an operator, forced" if running else "by an operator"
+    return scaling.mark_deleting(pool, now, spec, named.values(), "remove", why)
+
+
+def set_paused(pool: Pool, now: float, *, spec: PoolSpec, paused: bool) -> Change | None:
+    scaling.require_intact(pool)
+    if spec.paused and not paused:
+        message = f"pool {pool.name} is paused in the config; remove its `paused: true` first"
+        raise RefusedError(Code.FAILED_PRECONDITION, message)
+    if pool.status.paused == paused:
+        return None
+    action, detail = ("pause", "paused") if paused else ("resume", "resumed")
+    return Change(action, f"{detail} by an operator", status=replace(pool.status, paused=paused))
+
+
+def forget(pool: Pool, now: float, *, spec: PoolSpec | None) -> Change | None:
+    if spec is not None:
+        message = f"pool {pool.name} is still in the config; empty it, and take it out first"
+        raise RefusedError(Code.FAILED_PRECONDITION, message)
+    if pool.corruption and not pool.corruption.repairable:
+        raise RefusedError(Code.FAILED_PRECONDITION, f"pool {pool.name}: {pool.corruption.cause}")
+    left = sorted(machine.provider_id or machine.name for machine in pool.machines)
+    detail = f"; left at the backend: {some(left, 10)}" if left else ""
+    return Change("forget", f"its records were dropped{detail}", rewrite=True)
+
+
+def _find(pool: Pool, name: str, now: float) -> Machine | None:
+    """By any name or id that `status` shows. None if it is gone already."""
+    machine = pool.machines.by_name.get(name) or with_id(pool, name) or with_node_name(pool, name)
+    pending = parse_pending_id(name)
+    gone = pool.tombstones.with_name(pending[1] if pending else name, now)
+    if machine or gone or pool.tombstones.with_provider_id(name, now):
+        return machine
+    hint = f"`status {pool.name}` lists them; nothing was removed"
+    raise RefusedError(Code.NOT_FOUND, f"pool {pool.name} has no machine {name!r}; {hint}")

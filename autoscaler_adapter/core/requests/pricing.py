@@ -1,0 +1,42 @@
+"""Prices for `--expander=price`, which compares only their ratios."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from autoscaler_adapter.core.model.errors import Code, RefusedError
+from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.util.quantity import parse_quantity
+from autoscaler_adapter.util.text import clip
+
+TEMPLATE_PREFIX = "template-node-for-"
+
+# Round figures near what public clouds ask for an hour, by the unit of each resource.
+_RATES = {"cpu": 0.03, "memory": 0.004 / 2**30, "nvidia.com/gpu": 0.7}
+# The expander divides by the price of the pods.
+_CHEAPEST_POD = 0.0001
+
+Resources = Mapping[str, str]
+
+
+def node_price(spec: PoolSpec, hours: float) -> float:
+    """A pool without a price is valued like a pod that fills it, so that it can still be chosen."""
+    hourly = spec.price_per_hour
+    return hours * (_value(spec.template.capacity) if hourly is None else hourly)
+
+
+def pod_price(together: Sequence[Resources], in_turn: Sequence[Resources], hours: float) -> float:
+    """From the requests of the containers that run `together`, and of those that run `in_turn`."""
+    return hours * max(_CHEAPEST_POD, sum(map(_value, together)), *map(_value, in_turn))
+
+
+def template_pool(node_name: str, pools: Iterable[str]) -> str | None:
+    """The pool that a simulated node stands for. The autoscaler puts that in its name."""
+    fitting = (pool for pool in pools if node_name.startswith(f"{TEMPLATE_PREFIX}{pool}-"))
+    return max(fitting, key=len, default=None)
+
+
+def _value(resources: Resources) -> float:
+    priced = (name for name in _RATES if name in resources)
+    try:
+        return sum(_RATES[name] * float(parse_quantity(resources[name])) for name in priced)
+    except ValueError as error:
+        raise RefusedError(Code.INVALID_ARGUMENT, clip(str(error), 200)) from None

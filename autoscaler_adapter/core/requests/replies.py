@@ -1,0 +1,64 @@
+"""A pool as the autoscaler is told of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from autoscaler_adapter.core.model.errors import ErrorKind, Fault
+from autoscaler_adapter.core.model.health import conditions
+from autoscaler_adapter.core.model.machine import Phase, instance_id
+from autoscaler_adapter.core.model.pool import Pool
+from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.util.text import clip, printable
+
+_DEBUG_BYTES = 2_000
+_MESSAGES_PER_REPLY = 100
+_OUT_OF_RESOURCES, _OTHER_ERROR = 1, 99
+
+
+@dataclass(frozen=True, slots=True)
+class InstanceError:
+    code: str
+    message: str
+    error_class: int
+
+
+Instance = tuple[str, Phase, InstanceError | None]
+"""An id, one of the phases creating, running and deleting, and why it failed."""
+
+
+def reported_bounds(pool: Pool, spec: PoolSpec) -> tuple[int, int]:
+    """A paused pool is pinned, so that the autoscaler neither picks it nor drains its nodes."""
+    return (pool.desired_count, pool.desired_count) if pool.paused(spec) else pool.bounds(spec)
+
+
+def debug(pool: Pool, spec: PoolSpec, now: float) -> str:
+    lowest, highest = reported_bounds(pool, spec)
+    size = f"{pool.name} (min {lowest}, max {highest}, target {pool.desired_count})"
+    return clip(printable("; ".join([size, *map(str, conditions(pool, spec, now))])), _DEBUG_BYTES)
+
+
+def instances(pool: Pool, spec: PoolSpec) -> Iterator[Instance]:
+    """Every record, so the ones that are not deleting always add up to the target size."""
+    paused = pool.paused(spec)
+    messages = 0
+    for machine in pool.machines:
+        phase, error = machine.phase, None
+        # The autoscaler deletes a failed instance in every loop, and a paused pool would refuse.
+        if phase is Phase.FAILED and not paused:
+            messages += 1
+            error = _error(machine.error, with_message=messages <= _MESSAGES_PER_REPLY)
+        if phase is Phase.FAILED or phase is Phase.REQUESTED:
+            phase = Phase.CREATING
+        # Records that were edited to share an id would count as fewer than the target.
+        twin = (
+            pool.corruption and pool.machines.by_provider_id.get(machine.provider_id) is not machine
+        )
+        shown = replace(machine, provider_id="") if twin else machine
+        yield instance_id(pool.name, shown), phase, error
+
+
+def _error(fault: Fault | None, *, with_message: bool) -> InstanceError:
+    kind = fault.kind if fault else ErrorKind.TRANSIENT
+    exhausted = kind in (ErrorKind.CAPACITY, ErrorKind.QUOTA)
+    message = clip(printable(fault.message)) if fault and with_message else ""
+    return InstanceError(kind.value, message, _OUT_OF_RESOURCES if exhausted else _OTHER_ERROR)

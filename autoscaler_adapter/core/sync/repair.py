@@ -1,0 +1,69 @@
+"""Finding damage in a stored pool, and mending it from a listing."""
+
+from dataclasses import replace
+
+from autoscaler_adapter.core.model.checksum import Checksums
+from autoscaler_adapter.core.model.errors import Code, RefusedError
+from autoscaler_adapter.core.model.index import MachineIndex
+from autoscaler_adapter.core.model.limits import MAX_RECORDS
+from autoscaler_adapter.core.model.listing import Listing, State
+from autoscaler_adapter.core.model.machine import Machine, Phase
+from autoscaler_adapter.core.model.pool import Change, Corruption, Pool
+from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.sync.observe import Owner, observe
+from autoscaler_adapter.util.text import counted
+
+
+def find_corruption(stored: Checksums, machines: MachineIndex) -> Corruption | None:
+    actual = machines.checksums
+    if stored.desired_count != actual.desired_count:
+        cause = (
+            f"desiredCount is {stored.desired_count}, with {counted(actual.desired_count)} wanted"
+        )
+    elif stored.ds_checksum != actual.ds_checksum:
+        cause = "dsChecksum does not match the wanted machines"
+    elif stored.cs_checksum != actual.cs_checksum:
+        cause = "csChecksum does not match the running and deleting machines"
+    elif stored.digest != actual.digest:
+        cause = "a machine's phase or providerID does not match the digest"
+    else:
+        return None
+    return Corruption(cause, stored)
+
+
+def repair(
+    pool: Pool, now: float, *, spec: PoolSpec, listing: Listing, owner: Owner
+) -> Change | None:
+    """Rebuild the records from a listing. Of the stored ones, only names and requests are kept."""
+    if pool.corruption is None:
+        return None
+    if not pool.corruption.repairable:
+        raise RefusedError(Code.FAILED_PRECONDITION, f"pool {pool.name}: {pool.corruption.cause}")
+    alive = {
+        listed.provider_id if listing.group else listed.name
+        for listed in listing.machines
+        if listed.state is not State.DELETING
+    }
+    kept = []
+    for machine in pool.machines:
+        key = machine.provider_id if listing.group else machine.name
+        if key in alive:
+            alive.remove(key)
+            kept.append(
+                Machine(
+                    machine.name,
+                    Phase.CREATING,
+                    now,
+                    machine.recorded_at,
+                    provider_id=key if listing.group else "",
+                    adopted=True,
+                    created_at=now,
+                )
+            )
+        elif machine.phase in (Phase.REQUESTED, Phase.FAILED) and not machine.listed:
+            kept.append(replace(machine, provider_id=""))
+    mended = replace(pool, machines=MachineIndex().changed(kept), corruption=None)
+    if seen := observe(mended, now, spec=spec, listing=listing, owner=owner, limit=2 * MAX_RECORDS):
+        mended = mended.apply(seen)
+    detail = f"rebuilt from a listing, as {pool.corruption.cause}"
+    return Change("repair", detail, tuple(mended.machines), status=mended.status, rewrite=True)

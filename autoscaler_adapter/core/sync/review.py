@@ -1,0 +1,77 @@
+"""The decisions that time and the config call for, with no news from the backend."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+from autoscaler_adapter.core.model.change import ChangeBuilder
+from autoscaler_adapter.core.model.errors import Fault
+from autoscaler_adapter.core.model.health import conditions
+from autoscaler_adapter.core.model.limits import MACHINES_PER_WRITE, MAX_RECORDS
+from autoscaler_adapter.core.model.machine import Phase
+from autoscaler_adapter.core.model.pool import Change, Pool
+from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.requests.identity import SIGHTING_LASTS
+from autoscaler_adapter.util.backoff import NO_RETRY
+
+_LISTING_PATIENCE = 60.0
+
+
+def review(pool: Pool, now: float, *, spec: PoolSpec, busy: Container[str]) -> Change | None:
+    if pool.corruption or not pool.status.listed:
+        return None
+    builder = ChangeBuilder(pool, now)
+    for machine in pool.machines.unsettled:
+        if machine.sighting and now - machine.sighting.at >= SIGHTING_LASTS:
+            builder.put(replace(machine, sighting=None), "its Node is no longer seen")
+    if not pool.paused(spec):
+        if pool.status.list_error:
+            _fail_unbegun(builder, spec, pool.status.list_error, busy)
+        else:
+            _keep_min(builder, spec)
+    return builder.change("review")
+
+
+def announce(pool: Pool, now: float, *, spec: PoolSpec | None) -> Change | None:
+    """Tell history of the conditions that have come or gone."""
+    if pool.corruption:
+        return None
+    current = conditions(pool, spec, now)
+    types = tuple(condition.type for condition in current)
+    if types == pool.status.announced:
+        return None
+    news = [str(condition) for condition in current if condition.type not in pool.status.announced]
+    news += [f"{kind} cleared" for kind in pool.status.announced if kind not in types]
+    return Change("condition", "; ".join(news), status=replace(pool.status, announced=types))
+
+
+def announce_corruption(pool: Pool, now: float) -> Change | None:
+    """A damaged record takes no writes, so this is a note alone."""
+    return Change("condition", str(conditions(pool, None, now)[0])) if pool.corruption else None
+
+
+def _fail_unbegun(
+    builder: ChangeBuilder, spec: PoolSpec, cause: Fault, busy: Container[str]
+) -> None:
+    """Nothing is created without a listing, so let the autoscaler try another pool."""
+    status = builder.pool.status
+    if builder.now - (status.list_failing_since or builder.now) < _LISTING_PATIENCE:
+        return
+    asked_until = status.group.pending.at if status.group and status.group.pending else 0.0
+    for machine in builder.pool.machines.unsettled:
+        begun = machine.created_at or machine.error or machine.sighting or machine.name in busy
+        if machine.phase is Phase.REQUESTED and not begun and machine.recorded_at > asked_until:
+            builder.put(machine.failed(cause, builder.now), "failed, as the pool cannot be listed")
+            builder.back_off(spec)
+
+
+def _keep_min(builder: ChangeBuilder, spec: PoolSpec) -> None:
+    pool, retry = builder.pool, builder.status.raise_to_min
+    lowest, _ = pool.bounds(spec)
+    if pool.desired_count < lowest:
+        if builder.now >= retry.not_before:
+            room = MAX_RECORDS - len(pool.machines)
+            builder.note(f"raised to its min of {lowest}")
+            builder.request(min(lowest - pool.desired_count, room, MACHINES_PER_WRITE))
+    elif retry.failures and all(m.phase is Phase.RUNNING for m in pool.machines.unsettled):
+        builder.note("healthy again")
+        builder.status = replace(builder.status, raise_to_min=NO_RETRY)

@@ -1,0 +1,1 @@
+"""The checks behind `doctor`, by subject. They read everything and change nothing."""

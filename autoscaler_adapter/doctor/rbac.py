@@ -1,0 +1,79 @@
+"""What the cluster-autoscaler must be allowed to do, by its version and its flags."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from autoscaler_adapter.core.model.conditions import Severity
+from autoscaler_adapter.doctor.autoscaler import Autoscaler
+from autoscaler_adapter.doctor.findings import Finding
+
+# The minor version that first watches them, their API group, and the resources.
+_WATCHED = (
+    (0, "", "nodes pods services namespaces replicationcontrollers"),
+    (0, "", "persistentvolumes persistentvolumeclaims"),
+    (0, "apps", "daemonsets replicasets statefulsets"),
+    (0, "batch", "jobs"),
+    (0, "policy", "poddisruptionbudgets"),
+    (0, "storage.k8s.io", "storageclasses csinodes csidrivers csistoragecapacities"),
+    (32, "storage.k8s.io", "volumeattachments"),
+    (35, "resource.k8s.io", "resourceclaims resourceslices deviceclasses"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Permission:
+    verb: str
+    group: str
+    resource: str
+    subresource: str = ""
+    namespace: str = ""  # empty for all
+    name: str = ""
+
+    @property
+    def target(self) -> str:
+        kind = self.resource + (f".{self.group}" if self.group else "")
+        kind += f"/{self.subresource}" if self.subresource else ""
+        return " ".join(filter(None, (kind, self.name, self.namespace and f"in {self.namespace}")))
+
+
+def needed(pod: Autoscaler) -> Iterator[Permission]:
+    """With an unknown version, what every version needs."""
+    for since, group, resources in _WATCHED:
+        if since <= (pod.minor or 0):
+            for resource in resources.split():
+                yield from (Permission(verb, group, resource) for verb in ("list", "watch"))
+    yield from (Permission(verb, "", "nodes") for verb in ("get", "update"))
+    yield Permission("create", "", "pods", "eviction")
+    yield from (Permission(verb, "", "events") for verb in ("create", "patch"))
+    if pod.enabled("leader-elect"):
+        lease = pod.flags.get("leader-elect-resource-name", "cluster-autoscaler")
+        yield from _to_keep(pod, "coordination.k8s.io", "leases", lease, "get", "update")
+    if pod.status_name:
+        yield from _to_keep(pod, "", "configmaps", pod.status_name, "get", "update", "delete")
+    if "priority" in pod.flags.get("expander", "").split(","):
+        for verb in ("list", "watch"):
+            yield Permission(verb, "", "configmaps", namespace=pod.home)
+
+
+def of_denied(pod: Autoscaler, denied: Sequence[Permission]) -> Iterator[Finding]:
+    verbs = defaultdict(list)
+    for permission in denied:
+        verbs[permission.target].append(permission.verb)
+    if verbs:
+        missing = "; ".join(f"{', '.join(verbs[target])} {target}" for target in verbs)
+        yield Finding(
+            "AutoscalerForbidden",
+            Severity.PROBLEM,
+            f"serviceaccount/{pod.namespace}/{pod.service_account}",
+            f"the autoscaler may not: {missing}",
+            "add these verbs to its ClusterRole, or to its Role where a namespace is named",
+        )
+
+
+def _to_keep(
+    pod: Autoscaler, group: str, resource: str, name: str, *verbs: str
+) -> Iterator[Permission]:
+    yield Permission("create", group, resource, namespace=pod.home)  # RBAC cannot name it yet
+    for verb in verbs:
+        yield Permission(verb, group, resource, namespace=pod.home, name=name)

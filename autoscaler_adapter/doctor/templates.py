@@ -1,0 +1,149 @@
+"""Whether a pool's real Nodes are what the autoscaler is told to expect."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from autoscaler_adapter.core.model.conditions import Severity
+from autoscaler_adapter.core.model.pool import Pool
+from autoscaler_adapter.core.model.spec import PoolSpec, Taint, Template
+from autoscaler_adapter.doctor.findings import Finding
+from autoscaler_adapter.util.quantity import parse_quantity
+from autoscaler_adapter.util.text import some
+
+# The kernel and the kubelet keep some of these, so they never match to the byte.
+_APPROXIMATE = frozenset({"cpu", "memory", "ephemeral-storage", "pods"})
+_TOLERANCE = Fraction(15, 100)
+# Kubernetes, clouds and their agents put these on every Node, and few pods ask for them.
+_AUTOMATIC = (
+    "kubernetes.io",
+    "k8s.io",
+    "amazonaws.com",
+    "aws.com",
+    "k8s.aws",
+    "cilium.io",
+    "claudie.io",
+    "exoscale.com",
+    "exoscale.net",
+    "hetzner.cloud",
+    "k3s.io",
+    "longhorn.io",
+    "nvidia.com",
+    "projectcalico.org",
+)
+# Taints that tell of a Node's state. The autoscaler leaves them out of a template too.
+_PASSING_TAINTS = (
+    "node.kubernetes.io/",
+    "node.cloudprovider.kubernetes.io/",
+    "node.cilium.io/",
+    "ignore-taint.cluster-autoscaler.kubernetes.io/",
+    "startup-taint.cluster-autoscaler.kubernetes.io/",
+    "status-taint.cluster-autoscaler.kubernetes.io/",
+    "ToBeDeletedByClusterAutoscaler",
+    "DeletionCandidateOfClusterAutoscaler",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class RealNode:
+    name: str
+    provider_id: str
+    ready: bool
+    shape: Template
+
+
+@dataclass(frozen=True, slots=True)
+class _Difference:
+    about: str
+    ours: str
+    theirs: str
+    grave: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.about} is {self.ours} in the template and {self.theirs} on the Node"
+
+
+def of_provider_ids(pool: Pool, nodes: Mapping[str, RealNode]) -> Iterator[Finding]:
+    """`nodes` is by name. An empty providerID is no mismatch, since `serve` fills it in."""
+    if mismatched := sorted(
+        f"the Node {node.name} has {node.provider_id!r} where the backend lists {m.provider_id!r}"
+        for m in pool.machines
+        if m.wanted and m.provider_id and (node := nodes.get(m.node_name))
+        if node.provider_id not in ("", m.provider_id)
+    ):
+        message, hint = some(mismatched, 2), "give the kubelet the listed providerID"
+        yield Finding("ProviderIDMismatch", Severity.PROBLEM, f"pool/{pool.name}", message, hint)
+
+
+def of_template(pool: Pool, spec: PoolSpec, nodes: Mapping[str, RealNode]) -> Iterator[Finding]:
+    """`nodes` is by providerID. Only what sets every Ready Node apart counts."""
+    own = (nodes.get(m.provider_id) for m in pool.machines if m.wanted and m.provider_id)
+    ready = sorted((node for node in own if node and node.ready), key=lambda node: node.name)
+    if not ready:
+        return
+    shared = _differences(spec, ready[0].shape)
+    for node in ready[1:]:
+        about = {difference.about for difference in _differences(spec, node.shape)}
+        shared = [difference for difference in shared if difference.about in about]
+    if shared:
+        # While a pool has Nodes, the autoscaler copies one of them instead.
+        grave = spec.min == 0 and any(difference.grave for difference in shared)
+        shared.sort(key=lambda difference: not difference.grave)
+        yield Finding(
+            "TemplateMismatch",
+            Severity.PROBLEM if grave else Severity.WARNING,
+            f"pool/{pool.name}",
+            f"its Nodes, such as {ready[0].name}, differ: {some([*map(str, shared)], 8)}",
+            "make the pool's `node` key match them; scaling from zero relies on it",
+        )
+
+
+def _differences(spec: PoolSpec, real: Template) -> list[_Difference]:
+    ours = spec.template
+    return [*_resources(spec, real), *_labels(ours, real), *_taints(ours.taints, real.taints)]
+
+
+def _resources(spec: PoolSpec, real: Template) -> Iterator[_Difference]:
+    ours = spec.template
+    for name in sorted({*ours.capacity, *real.capacity}):
+        promised, has = ours.capacity.get(name, "0"), real.capacity.get(name, "0")
+        if name not in ours.capacity:
+            # Every Node has storage, and only scaling from zero needs to know how much.
+            needless = name == "ephemeral-storage" and spec.min > 0
+            if not (needless or name.startswith("attachable-volumes-")) and parse_quantity(has):
+                yield _Difference(name, "absent", has, grave=name.endswith("/gpu"))
+        elif _apart(name, promised, has):
+            yield _Difference(name, promised, has)
+        elif name in _APPROXIMATE:
+            promised, has = ours.allocatable[name], real.allocatable.get(name, has)
+            if _apart(name, promised, has):
+                yield _Difference(f"allocatable {name}", promised, has, grave=False)
+
+
+def _apart(name: str, promised: str, has: str) -> bool:
+    ours, theirs = parse_quantity(promised), parse_quantity(has)
+    return abs(ours - theirs) > (max(ours, theirs) * _TOLERANCE if name in _APPROXIMATE else 0)
+
+
+def _labels(ours: Template, real: Template) -> Iterator[_Difference]:
+    for key in sorted({*ours.labels, *real.labels}):
+        promised, has = ours.labels.get(key), real.labels.get(key)
+        if promised != has and (promised is not None or not _automatic(key)):
+            shown = ("absent" if value is None else repr(value) for value in (promised, has))
+            yield _Difference(f"the label {key}", next(shown), next(shown), promised is not None)
+
+
+def _automatic(key: str) -> bool:
+    domain = "." + key.rpartition("/")[0]
+    return any(domain.endswith(f".{known}") for known in _AUTOMATIC)
+
+
+def _taints(ours: Sequence[Taint], real: Sequence[Taint]) -> Iterator[_Difference]:
+    for taint in (*ours, *real):
+        if taint.effect == "PreferNoSchedule" or taint.key.startswith(_PASSING_TAINTS):
+            continue
+        about = f"the taint {taint.key}{'=' if taint.value else ''}{taint.value}:{taint.effect}"
+        if taint not in real:
+            yield _Difference(about, "set", "absent")
+        elif taint not in ours:
+            yield _Difference(about, "absent", "set")

@@ -1,0 +1,137 @@
+"""Trying a pool's driver, step by step, with no store and no existing machine at stake."""
+
+import asyncio
+import secrets
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from autoscaler_adapter.config import Config
+from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.core.model.listing import Listed, Listing, State
+from autoscaler_adapter.core.sync.observe import APPEARS_WITHIN
+from autoscaler_adapter.core.sync.plan import Call, Verb
+from autoscaler_adapter.drivers.runner import DriverRunner
+from autoscaler_adapter.util.backoff import Backoff
+from autoscaler_adapter.util.text import counted, some
+
+_POLL = Backoff(first=0.25, longest=10)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    name: str
+    ok: bool
+    detail: str
+
+
+class SmokeTest:
+    def __init__(self, config: Config, pool: str, report: Callable[[Step], None]) -> None:
+        token = secrets.token_hex(4)
+        self.scratch_pool = f"test-driver-{token}"
+        self.machine = f"test-driver-{token}-1"
+        self.listing: Listing | None = None
+        self._real = DriverRunner(config, pool)
+        self._scratch = DriverRunner(config, pool, listed_as=self.scratch_pool)
+        self._report = report
+        self._provider_id = ""
+
+    async def aclose(self) -> None:
+        await self._real.aclose()
+        await self._scratch.aclose()
+
+    async def list_pool(self) -> bool:
+        return await self._step("list", self._list)
+
+    async def live_one_life(self) -> None:
+        """Whatever goes wrong after the create, Ctrl-C too, the machine is deleted."""
+        if not await self._step("list scratch pool", self._scratch_is_empty):
+            return
+        try:
+            for name, work in (
+                ("create", self._create),
+                ("repeat create", self._create),
+                ("wait until running", self._runs),
+                ("list other pool", self._stays_apart),
+            ):
+                if not await self._step(name, work):
+                    break
+        finally:
+            deleted = await self._step("delete", self._delete)
+        if deleted and await self._step("wait until gone", self._goes):
+            await self._step("repeat delete", self._delete)
+
+    async def _step(self, name: str, work: Callable[[], Awaitable[str]]) -> bool:
+        try:
+            step = Step(name, True, await work())
+        except AdapterError as error:
+            step = Step(name, False, str(error))
+        self._report(step)
+        return step.ok
+
+    async def _list(self) -> str:
+        self.listing = listing = await self._real.list()
+        if bare := [
+            m.name for m in listing.machines if m.state is State.RUNNING and not m.provider_id
+        ]:
+            raise AdapterError(f"running without a providerID: {some(bare)}; list the Node's own")
+        states = sorted(Counter(machine.state for machine in listing.machines).items())
+        parts = [counted(len(listing.machines)), *(f"{n} {state}" for state, n in states)]
+        if listing.group:
+            parts.append(f"size {listing.group.size}")
+        return ", ".join(parts)
+
+    async def _scratch_is_empty(self) -> str:
+        if names := [machine.name for machine in (await self._scratch.list()).machines]:
+            raise AdapterError(
+                f"the new pool {self.scratch_pool} lists {some(names)}; list only the machines of "
+                "the cluster and pool asked for, or the autoscaler will delete the others"
+            )
+        return f"{self.scratch_pool} is empty"
+
+    async def _create(self) -> str:
+        await self._scratch.send(Call(Verb.CREATE, self.machine))
+        return self.machine
+
+    async def _delete(self) -> str:
+        try:
+            await self._scratch.send(Call(Verb.DELETE, self.machine, self._provider_id))
+        except AdapterError as error:
+            raise AdapterError(f"{error}; if {self.machine} exists, delete it by hand") from None
+        return self.machine
+
+    async def _runs(self) -> str:
+        def up(machine: Listed | None) -> bool:
+            if machine and machine.state is State.FAILED:
+                raise AdapterError(f"it is listed as failed: {machine.error}")
+            return bool(machine and machine.state is State.RUNNING and machine.provider_id)
+
+        await self._until(up, "running with a providerID")
+        return f"its Node must have the providerID {self._provider_id}"
+
+    async def _stays_apart(self) -> str:
+        if any(machine.name == self.machine for machine in (await self._real.list()).machines):
+            raise AdapterError("the real pool lists it too; list only the pool that is asked for")
+        return "the real pool does not list it"
+
+    async def _goes(self) -> str:
+        await self._until(lambda machine: machine is None, "gone; delete it by hand")
+        return "no longer listed"
+
+    async def _until(self, reached: Callable[[Listed | None], bool], what: str) -> None:
+        deadline, polls = time.monotonic() + APPEARS_WITHIN, 0
+        while time.monotonic() < deadline:
+            machines = (await self._scratch.list()).machines
+            if others := [machine.name for machine in machines if machine.name != self.machine]:
+                raise AdapterError(
+                    f"{some(others)} appeared; make one machine, under the name given, "
+                    "and delete these by hand"
+                )
+            machine = machines[0] if machines else None
+            self._provider_id = (machine and machine.provider_id) or self._provider_id
+            if reached(machine):
+                return
+            polls += 1
+            await asyncio.sleep(_POLL.delay(polls))
+        raise AdapterError(f"after {APPEARS_WITHIN / 60:.0f} minutes, {self.machine} is not {what}")

@@ -1,0 +1,116 @@
+"""This replica's copy of every pool, and the ways in which it is brought up to date."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+from autoscaler_adapter.core.model.errors import UnavailableError
+from autoscaler_adapter.core.model.pool import Pool
+from autoscaler_adapter.store.database import TIMEOUT, Database, Session, within
+from autoscaler_adapter.store.schema import Head, descends_from, head_of, read_pool
+from autoscaler_adapter.store.tasks import Tasks
+
+_PARALLEL_LOADS = 4
+_BATCH = 5_000
+
+
+class Cache:
+    def __init__(self, database: Database, tasks: Tasks) -> None:
+        self._database = database
+        self._tasks = tasks
+        self._loads = asyncio.Semaphore(_PARALLEL_LOADS)
+        self.pools: dict[str, Pool] = {}
+        self.heads: dict[str, Head] = {}
+        self.loaded = asyncio.Event()
+        self.in_touch = False
+        self.listeners: list[Callable[[str], None]] = []
+        # Held to load or commit a pool, so that an older state never lands on a newer one.
+        self.locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def get(self, name: str) -> Pool:
+        return self.pools.get(name) or Pool(name)
+
+    def publish(self, name: str, pool: Pool | None, head: Head | None) -> None:
+        if pool:
+            self.pools[name] = pool
+        else:
+            self.pools.pop(name, None)
+        if head:
+            self.heads[name] = head
+        else:
+            self.heads.pop(name, None)
+        for listener in self.listeners:
+            listener(name)
+
+    async def sync(self, timeout: float, *, everything: bool = False) -> None:
+        """Load the pools that differ in any way, since a restore lowers revisions."""
+        try:
+            # PyMongo's own limit does not end the wait for one of Motor's threads.
+            async with asyncio.timeout(timeout):
+                await self._sync(min(timeout, TIMEOUT), everything or not self.loaded.is_set())
+        except TimeoutError:
+            raise UnavailableError("MongoDB did not answer in time") from None
+        self.loaded.set()
+
+    async def _sync(self, query_timeout: float, everything: bool) -> None:
+        database = self._database
+        with within(query_timeout):
+            found = database.pools.find({"_id": database.keys}, ["revision", "stamp"])
+            documents = await found.batch_size(_BATCH).to_list(None)
+            heads = {d["_id"].partition("/")[2]: head_of(d) for d in documents}
+            if everything:
+                owners = await database.machines.distinct("pool", {"cluster": database.cluster})
+                names = {*heads, *self.pools, *(name for name in owners if isinstance(name, str))}
+            elif heads == self.heads:
+                return
+            else:
+                names = {n for n in (*heads, *self.heads) if heads.get(n) != self.heads.get(n)}
+        loads = [
+            self.catch_up(name, heads.get(name, (None, None))[1], everything) for name in names
+        ]
+        await asyncio.gather(*map(asyncio.shield, loads))
+
+    def catch_up(self, name: str, stamp: object, whole: bool = False) -> asyncio.Task[None]:
+        """Load a pool, unless the commit with `stamp` turns out to be the latest known here."""
+
+        async def work() -> None:
+            async with self.locks[name]:
+                if whole or stamp not in self.get(name).stamps[:1]:
+                    async with self._loads:  # its time starts with its turn
+                        await self.load(name, time.monotonic() + TIMEOUT, whole=whole)
+
+        return self._tasks.start(work())
+
+    async def load(self, name: str, deadline: float, *, whole: bool = False) -> None:
+        """Read what has changed, if that can be told, or else all of it. Hold the pool's lock."""
+        base = None if whole else self.pools.get(name)
+        read = partial(self._read, name, base, self.heads.get(name))
+        pool, head = await self._database.transact(deadline, read)
+        if base is None or pool is not base:
+            self.publish(name, pool, head)
+
+    def _read(
+        self, name: str, base: Pool | None, known: Head | None, session: Session
+    ) -> tuple[Pool | None, Head | None]:
+        stored, key = self._database.blocking, {"_id": self._database.key(name)}
+        document = stored.pools.find_one(key, session=session)
+        head = head_of(document) if document else None
+
+        def on_top_of(pool: Pool, **only: object) -> Pool | None:
+            scope = {"cluster": self._database.cluster, "pool": name, **only}
+            machines, gone = (
+                records.find(scope, session=session, batch_size=_BATCH).to_list()
+                for records in (stored.machines, stored.gone)
+            )
+            return read_pool(pool, document, machines, gone) if document or machines else None
+
+        if base and document:
+            if head == known:
+                return base, head
+            if descends_from(document, base):
+                caught_up = on_top_of(base, revision={"$gt": base.revision})
+                if caught_up and not caught_up.corruption:
+                    return caught_up, head
+        return on_top_of(Pool(name)), head

@@ -1,0 +1,1 @@
+"""The private mongod that `serve` installs and runs when the config names no MongoDB."""

@@ -1,0 +1,1 @@
+"""Durations, quantities, text and backoff. Nothing here knows about pools or machines."""

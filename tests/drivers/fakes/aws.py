@@ -1,0 +1,254 @@
+"""An Auto Scaling group on moto's server, behind a stub for what moto does not model.
+
+The stub adds bounds, scaling activities, slow states, short pages and faults.
+"""
+
+import logging
+import os
+import threading
+import urllib.request
+import uuid
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import cache
+from urllib.parse import parse_qsl
+from xml.etree import ElementTree as ET
+
+import boto3
+
+from autoscaler_adapter.conformance import Rig
+from tests.drivers.fakes.http import Reply, serve
+
+REGION = "eu-west-1"
+NO_CAPACITY = (
+    "We currently do not have sufficient m5.large capacity in the Availability Zone you requested "
+    "(eu-west-1a). Launching EC2 instance failed."
+)
+SET, TERMINATE = WRITES = ("SetDesiredCapacity", "TerminateInstanceInAutoScalingGroup")
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@cache
+def moto():
+    """The URL of the test session's one server, and a client for it."""
+    os.environ["MOTO_EC2_LOAD_DEFAULT_AMIS"] = "false"  # saves seconds
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    client = boto3.client("autoscaling", region_name=REGION, endpoint_url=url)
+    client.create_launch_configuration(
+        LaunchConfigurationName="node", ImageId="ami-12345678", InstanceType="m5.large"
+    )
+    return url, client
+
+
+@contextmanager
+def auto_scaling_group(**options):
+    group = AutoScalingGroup(**options)
+    with serve(group.handle) as url:
+        group.driver = {"type": "aws", "group": group.name, "region": REGION, "endpoint": url}
+        yield group
+
+
+class AutoScalingGroup(Rig):
+    """With `slow`, instances stay Pending or Terminating until `advance`."""
+
+    def __init__(self, *, slow=False, **settings):
+        self._url, self.moto = moto()
+        self.name = f"nodes-{uuid.uuid4().hex[:8]}"
+        self.states = {}  # lifecycle states to show instead of moto's, by instance id
+        self.extras = {}  # fields to add to the group's description
+        self.refusals = {}  # (status, code, message), by action; "*" is every action
+        self.before = {}  # a function to run before each request, by action
+        self.launch_error = None
+        self.activities = []
+        self.writes = []  # (action, desired capacity or instance id), refused ones too
+        self._slow = slow
+        self._booted = set()
+        self._terminating = set()
+        self._unfilled = 0  # our desired capacity minus moto's, which is always met at once
+        self._lose_reply = False
+        self._lock = threading.RLock()
+        defaults = {
+            "LaunchConfigurationName": "node",
+            "MinSize": 0,
+            "MaxSize": 20,
+            "DesiredCapacity": 0,
+            "AvailabilityZones": [f"{REGION}a"],
+            "NewInstancesProtectedFromScaleIn": True,
+        }
+        self.moto.create_auto_scaling_group(AutoScalingGroupName=self.name, **defaults | settings)
+
+    # What a test sees
+
+    def instances(self):
+        return sorted(instance["InstanceId"] for instance in self._group()["Instances"])
+
+    def provider_ids(self):
+        with self._lock:
+            return sorted(f"aws:///{REGION}a/{i}" for i in {*self.instances(), *self._terminating})
+
+    def desired(self):
+        with self._lock:
+            return self._group()["DesiredCapacity"] + self._unfilled
+
+    # What AWS, or somebody else, does
+
+    def advance(self):
+        with self._lock:
+            self._terminating.clear()
+            self._booted.update(self.instances())
+            if self._unfilled > 0:
+                self.set_desired(self.desired())
+
+    def set_desired(self, desired):
+        with self._lock:
+            filled = min(desired, len(self.instances())) if self.launch_error else desired
+            self.moto.set_desired_capacity(AutoScalingGroupName=self.name, DesiredCapacity=filled)
+            self._unfilled = desired - filled
+            if self._unfilled:
+                description = f"Launching a new EC2 instance.  Status Reason: {self.launch_error}"
+                self.record("Failed", description, self.launch_error)
+
+    def record(self, status, description, message=""):
+        now = datetime.now(UTC).isoformat()
+        activity = {"Description": description, "StatusMessage": message, "StartTime": now}
+        self.activities.insert(0, activity | {"StatusCode": status})
+
+    @contextmanager
+    def replacing(self, instance, *, launch_first):
+        """A health replacement, halfway done inside the block. The desired capacity stays."""
+
+        def launch():
+            with self._lock:
+                size = self._group()["DesiredCapacity"] + 1
+                self.moto.set_desired_capacity(AutoScalingGroupName=self.name, DesiredCapacity=size)
+                self._unfilled -= 1
+
+        def terminate():
+            with self._lock:
+                self.moto.terminate_instance_in_auto_scaling_group(
+                    InstanceId=instance, ShouldDecrementDesiredCapacity=True
+                )
+                self._unfilled += 1
+
+        first, second = (launch, terminate) if launch_first else (terminate, launch)
+        first()
+        yield
+        second()
+
+    @contextmanager
+    def without_capacity(self):
+        self.launch_error = NO_CAPACITY
+        yield
+        self.launch_error = None
+
+    @contextmanager
+    def _refusing(self, actions, *refusal):
+        self.refusals = dict.fromkeys(actions, refusal)
+        yield
+        self.refusals = {}
+
+    def throttling(self):
+        return self._refusing(WRITES, 400, "Throttling", "Rate exceeded")
+
+    def rejecting_credentials(self):
+        return self._refusing(["*"], 403, "InvalidClientTokenId", "The token is invalid.")
+
+    def lose_next_reply(self):
+        self._lose_reply = True
+
+    # The API
+
+    def handle(self, request):
+        form = dict(parse_qsl(request.body.decode()))
+        action = form["Action"]
+        with self._lock:
+            self.before.get(action, lambda: None)()
+            if action in WRITES:
+                self.writes.append((action, form.get("InstanceId") or int(form["DesiredCapacity"])))
+            if refusal := self.refusals.get(action) or self.refusals.get("*"):
+                return _error(*refusal)
+            if action == "DescribeAutoScalingGroups":
+                return self._describe(request, form)
+            if action == "DescribeScalingActivities":
+                return _result(action, Activities=self.activities[:100])
+            reply = {SET: self._set, TERMINATE: self._terminate}[action](form)
+            lost, self._lose_reply = self._lose_reply, False
+            return None if lost else reply
+
+    def _describe(self, request, form):
+        if "NextToken" not in form:  # a page may be short, even empty
+            return _result(form["Action"], AutoScalingGroups=[], NextToken="more")
+        body = request.body.replace(b"&NextToken=more", b"")
+        headers = {name: request.headers[name] for name in ("Authorization", "Content-Type")}
+        with _DIRECT.open(urllib.request.Request(self._url, body, headers), timeout=30) as reply:
+            root = ET.fromstring(reply.read())
+        for element in root.iter():
+            element.tag = element.tag.rpartition("}")[2]
+        for group in root.iterfind(".//AutoScalingGroups/member"):
+            desired = group.find("DesiredCapacity")
+            desired.text = str(int(desired.text) + self._unfilled)
+            for instance in group.iterfind("Instances/member"):
+                name, state = instance.findtext("InstanceId"), instance.find("LifecycleState")
+                booting = self._slow and name not in self._booted
+                state.text = self.states.get(name, "Pending" if booting else state.text)
+            leaving = {"AvailabilityZone": f"{REGION}a", "LifecycleState": "Terminating:Wait"}
+            _fill(group.find("Instances"), [leaving | {"InstanceId": i} for i in self._terminating])
+            for name in self.extras:
+                for replaced in group.findall(name):
+                    group.remove(replaced)
+            _fill(group, self.extras)
+        return Reply(200, ET.tostring(root))
+
+    def _set(self, form):
+        group, desired = self._group(), int(form["DesiredCapacity"])
+        if not group["MinSize"] <= desired <= group["MaxSize"]:
+            return _error(400, "ValidationError", f"New value {desired} is outside the bounds.")
+        self.set_desired(desired)
+        return _result(SET)
+
+    def _terminate(self, form):
+        instance, decrement = form["InstanceId"], form["ShouldDecrementDesiredCapacity"] == "true"
+        if instance not in {*self.instances(), *self._terminating}:
+            return _error(400, "ValidationError", "Instance Id not found - No managed instance")
+        if decrement and self.desired() <= self._group()["MinSize"]:
+            return _error(400, "ValidationError", "This will violate group's min size constraint.")
+        if instance in self._terminating:  # AWS does not say what happens, so assume the worst
+            self.set_desired(self.desired() - decrement)
+        else:
+            self.moto.terminate_instance_in_auto_scaling_group(
+                InstanceId=instance, ShouldDecrementDesiredCapacity=decrement
+            )
+        if self._slow:
+            self._terminating.add(instance)
+        return _result(TERMINATE)
+
+    def _group(self):
+        reply = self.moto.describe_auto_scaling_groups(AutoScalingGroupNames=[self.name])
+        return reply["AutoScalingGroups"][0]
+
+
+def _fill(element, value):
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            _fill(ET.SubElement(element, name), inner)
+    elif isinstance(value, list):
+        for inner in value:
+            _fill(ET.SubElement(element, "member"), inner)
+    else:
+        element.text = str(value)
+    return element
+
+
+def _result(action, **fields):
+    root = _fill(ET.Element(f"{action}Response"), {f"{action}Result": fields})
+    return Reply(200, ET.tostring(root))
+
+
+def _error(status, code, message):
+    root = _fill(ET.Element("ErrorResponse"), {"Error": {"Code": code, "Message": message}})
+    return Reply(status, ET.tostring(root))
