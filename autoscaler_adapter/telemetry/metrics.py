@@ -1,0 +1,35 @@
+"""The counters and histograms. Gauges are read from the state at each scrape, in `http/`."""
+
+from functools import partial
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+
+NAMESPACE = "autoscaler_adapter"
+REGISTRY = CollectorRegistry()
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+_counter = partial(Counter, namespace=NAMESPACE, registry=REGISTRY)
+_histogram = partial(Histogram, namespace=NAMESPACE, registry=REGISTRY)
+
+# The autoscaler gives up on a call after 5 s, and on a machine after 15 minutes.
+RPC_DURATION = _histogram(
+    "rpc_duration_seconds",
+    "Time taken to answer a call.",
+    ["method"],
+    buckets=(0.0001, 0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 5),
+)
+DRIVER_DURATION = _histogram(
+    "driver_call_duration_seconds",
+    "Time taken by the backend.",
+    ["pool", "verb"],
+    buckets=(0.1, 0.5, 1, 2.5, 10, 30, 60, 300, 900),
+)
+START_DURATION = _histogram(
+    "machine_start_duration_seconds",
+    "Time from the request for a machine until it is listed as running.",
+    ["pool"],
+    buckets=(5, 15, 30, 60, 90, 120, 180, 300, 600, 900),
+)
+RPC_ERRORS = _counter("rpc_errors", "Calls that were not answered with OK.", ["method", "code"])
+DRIVER_ERRORS = _counter("driver_errors", "Backend calls that failed.", ["pool", "verb", "kind"])
+START_FAILURES = _counter("machine_failures", "Machines that never came up.", ["pool", "kind"])
