@@ -1,13 +1,31 @@
-"""The driver API. These names are the package's whole public Python API."""
+"""The public driver API. The built-in drivers, in `backends/`, import nothing else of ours.
 
-from autoscaler_adapter.config import ConfigPath, Duration, Settings
+The rest of the program reaches a driver through `runner`, which finds it in `registry`.
+"""
+
+from autoscaler_adapter.config import ConfigPath, Duration, Opaque, Settings
+from autoscaler_adapter.config.fields import Address
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault
+from autoscaler_adapter.core.model.limits import MAX_RECORDS as MAX_LISTED
 from autoscaler_adapter.core.model.listing import GroupListing, Listed, State
-from autoscaler_adapter.drivers.contract import DriverError, GroupDriver, MachineDriver, PoolContext
+from autoscaler_adapter.drivers.contract import (
+    CreateRequest,
+    Driver,
+    DriverError,
+    GroupDriver,
+    MachineDriver,
+    PoolContext,
+)
+from autoscaler_adapter.drivers.process import ProgramResult, run_program
 from autoscaler_adapter.drivers.threads import blocking
+from autoscaler_adapter.telemetry import register_secret
 
 __all__ = [
+    "MAX_LISTED",
+    "Address",
     "ConfigPath",
+    "CreateRequest",
+    "Driver",
     "DriverError",
     "Duration",
     "ErrorKind",
@@ -16,8 +34,12 @@ __all__ = [
     "GroupListing",
     "Listed",
     "MachineDriver",
+    "Opaque",
     "PoolContext",
+    "ProgramResult",
     "Settings",
     "State",
     "blocking",
+    "register_secret",
+    "run_program",
 ]

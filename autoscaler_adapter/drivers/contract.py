@@ -20,10 +20,12 @@ SettingsT = TypeVar("SettingsT", bound=Settings)
 class DriverError(AdapterError):
     """A failed backend call. Any other exception from a driver counts as transient."""
 
-    def __init__(self, kind: ErrorKind, message: str, *, retry_after: float = 0.0) -> None:
-        self.fault = Fault(ErrorKind(kind), message)
+    def __init__(
+        self, kind: ErrorKind, message: str, hint: str = "", *, retry_after: float = 0.0
+    ) -> None:
+        super().__init__(f"{ErrorKind(kind)}: {message}", hint)
+        self.fault = Fault(ErrorKind(kind), f"{message}; {hint}" if hint else message)
         self.retry_after = retry_after
-        super().__init__(str(self.fault))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,6 +38,13 @@ class PoolContext:
     """The pool's `node` section."""
     config_dir: Path
     data_dir: Path
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CreateRequest:
+    """The machine to create. Fields may be added, each with a default."""
+
+    name: str
 
 
 class Driver(ABC, Generic[SettingsT]):
@@ -63,19 +72,29 @@ class Driver(ABC, Generic[SettingsT]):
 
 
 class MachineDriver(Driver[SettingsT]):
-    """A backend that makes machines under our names."""
+    """A backend that makes machines under our names. Define `create_from`, or else `create`."""
 
     @abstractmethod
     async def list_machines(self) -> Sequence[Listed]:
         """Every machine of this cluster's pool and no other, as of now. If in doubt, raise."""
 
-    @abstractmethod
-    async def create(self, name: str) -> None:
+    async def create_from(self, request: CreateRequest) -> None:
         """Return once the machine exists or is on its way, also if it did already."""
+        if takes_requests(self):  # otherwise this is a harmless `super().create(name)`
+            raise DriverError(ErrorKind.INVALID, f"{type(self).__name__} must define create_from")
+
+    async def create(self, name: str) -> None:
+        """The same, from a name alone. If a class overrides it, the adapter calls it instead."""
+        await self.create_from(CreateRequest(name=name))
 
     @abstractmethod
     async def delete(self, name: str, provider_id: str) -> None:
         """Return once it is gone or going, also if it was already. `provider_id` may be empty."""
+
+
+def takes_requests(driver: MachineDriver[Any]) -> bool:
+    """Whether a whole request reaches the driver. An override of `create` passes on only a name."""
+    return type(driver).create is MachineDriver.create
 
 
 class GroupDriver(Driver[SettingsT]):

@@ -13,7 +13,6 @@ from autoscaler_adapter.core.model.errors import ErrorKind
 from autoscaler_adapter.drivers.contract import DriverError
 from autoscaler_adapter.telemetry import redact, redact_tail
 
-MAX_OUTPUT = 8 * 2**20
 _STDERR_KEPT = 64 * 2**10
 _STDERR_SHOWN = 600
 # A daemon that the program started may hold its pipes open for ever.
@@ -21,7 +20,7 @@ _PIPES_CLOSE_WITHIN = 1.0
 
 
 @dataclass(frozen=True, slots=True)
-class Exit:
+class ProgramResult:
     status: int
     stdout: bytes
     stderr: str  # its end, masked before it was cut
@@ -57,16 +56,16 @@ class _Capture(asyncio.SubprocessProtocol):
         self.finished.set()
 
 
-async def run(
+async def run_program(
     command: Sequence[str],
     *,
     cwd: Path,
     env: Mapping[str, str],
     stdin: bytes = b"",
     grace: float = 5.0,
-    max_output: int = MAX_OUTPUT,
+    max_output: int = 8 * 2**20,
     end_on_overflow: bool = False,
-) -> Exit:
+) -> ProgramResult:
     """When cancelled, the program's process group gets TERM, and KILL after `grace` seconds."""
     base = {k: v for k, v in os.environ.items() if k in ("PATH", "HOME", "LANG") or k[:3] == "LC_"}
     try:
@@ -80,7 +79,7 @@ async def run(
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         hint = "check its path, its execute permission and its #! line"
-        raise DriverError(ErrorKind.INVALID, f"cannot run {command[0]} ({cause}); {hint}") from None
+        raise DriverError(ErrorKind.INVALID, f"cannot run {command[0]} ({cause})", hint) from None
     try:
         pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
         if not pipe.is_closing():
@@ -95,8 +94,8 @@ async def run(
                 await _end_group(transport.get_pid(), capture.exited, grace)
         finally:
             transport.close()
-    stderr = _last_words(capture.stderr)
-    return Exit(transport.get_returncode() or 0, bytes(capture.stdout), stderr, capture.overflowed)
+    status, stderr = transport.get_returncode() or 0, _last_words(capture.stderr)
+    return ProgramResult(status, bytes(capture.stdout), stderr, capture.overflowed)
 
 
 def _last_words(stderr: bytearray) -> str:

@@ -15,13 +15,15 @@ from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault
 from autoscaler_adapter.core.model.limits import MAX_NAME_BYTES
 from autoscaler_adapter.core.model.listing import Listed, Listing, flaw
 from autoscaler_adapter.core.sync.plan import Call, Verb
-from autoscaler_adapter.drivers.contract import (
+from autoscaler_adapter.drivers import (
+    CreateRequest,
     Driver,
     DriverError,
     GroupDriver,
     MachineDriver,
     PoolContext,
 )
+from autoscaler_adapter.drivers.contract import takes_requests
 from autoscaler_adapter.drivers.registry import driver_class
 from autoscaler_adapter.telemetry import redact
 from autoscaler_adapter.telemetry.timings import driver_calls
@@ -83,6 +85,8 @@ class DriverRunner:
     async def send(self, call: Call) -> None:
         async with self._call(call.verb) as driver:
             match driver, call.verb:
+                case MachineDriver(), Verb.CREATE if takes_requests(driver):
+                    await driver.create_from(CreateRequest(name=call.name))
                 case MachineDriver(), Verb.CREATE:
                     await driver.create(call.name)
                 case MachineDriver(), Verb.DELETE:

@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autoscaler_adapter.drivers import DriverError, ErrorKind, Listed, State
+from autoscaler_adapter.drivers import DriverError, ErrorKind, Listed, ProgramResult, State
 from autoscaler_adapter.drivers.backends.exec import parse_failure, parse_listing
-from autoscaler_adapter.drivers.process import Exit
 
 quick = settings(max_examples=60, deadline=None, derandomize=True)
 
@@ -99,12 +98,14 @@ def test_a_state_that_we_do_not_know_still_exists():
 @given(st.sampled_from(ErrorKind), st.text(min_size=1), ENCODINGS, st.sampled_from(["", "log\r\n"]))
 def test_an_error_keeps_its_kind_message_and_retry_time(kind, message, encoding, log):
     text = log + json.dumps({"error": {"kind": kind, "message": message, "retryAfter": 7, "x": 1}})
-    error = parse_failure("create", Exit(1, text.encode(encoding), "noise", overflowed=False))
+    error = parse_failure(
+        "create", ProgramResult(1, text.encode(encoding), "noise", overflowed=False)
+    )
     assert (error.fault.kind, error.fault.message, error.retry_after) == (kind, message, 7)
 
 
 @quick
 @given(st.binary() | JSON.map(lambda value: json.dumps({"error": [value]}).encode()))
 def test_a_failure_without_a_readable_error_is_transient_with_the_last_words(output):
-    error = parse_failure("create", Exit(1, output, "last words", overflowed=False))
+    error = parse_failure("create", ProgramResult(1, output, "last words", overflowed=False))
     assert str(error) == "transient: last words"

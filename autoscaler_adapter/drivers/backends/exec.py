@@ -7,19 +7,21 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from autoscaler_adapter.config import Opaque
-from autoscaler_adapter.core.model.limits import MAX_RECORDS
 from autoscaler_adapter.drivers import (
+    MAX_LISTED,
+    CreateRequest,
     DriverError,
     Duration,
     ErrorKind,
     Fault,
     Listed,
     MachineDriver,
+    Opaque,
     PoolContext,
+    ProgramResult,
     Settings,
     State,
-    process,
+    run_program,
 )
 
 _PROTOCOL_VERSION = 1
@@ -54,7 +56,7 @@ class _Machine(BaseModel):
 
 
 class _Listing(BaseModel):
-    machines: Annotated[list[_Machine], Field(fail_fast=True, max_length=MAX_RECORDS)]
+    machines: Annotated[list[_Machine], Field(fail_fast=True, max_length=MAX_LISTED)]
 
 
 class ExecDriver(MachineDriver[ExecSettings]):
@@ -69,8 +71,8 @@ class ExecDriver(MachineDriver[ExecSettings]):
     async def list_machines(self) -> Sequence[Listed]:
         return parse_listing(await self._run("list"))
 
-    async def create(self, name: str) -> None:
-        await self._run("create", name=name)
+    async def create_from(self, request: CreateRequest) -> None:
+        await self._run("create", name=request.name)
 
     async def delete(self, name: str, provider_id: str) -> None:
         await self._run("delete", name=name, **({"providerID": provider_id} if provider_id else {}))
@@ -85,7 +87,7 @@ class ExecDriver(MachineDriver[ExecSettings]):
             "node": context.node,
             **fields,
         }
-        result = await process.run(
+        result = await run_program(
             [str(context.config_dir / program) if "/" in program else program, *arguments, verb],
             cwd=context.config_dir,
             env=self.settings.env,
@@ -93,8 +95,7 @@ class ExecDriver(MachineDriver[ExecSettings]):
             end_on_overflow=verb == "list",
         )
         if verb == "list" and result.overflowed:
-            limit = f"{process.MAX_OUTPUT // 2**20} MiB"
-            raise DriverError(ErrorKind.INVALID, f"list printed over {limit}; print fewer fields")
+            raise DriverError(ErrorKind.INVALID, "list printed over 8 MiB", "print fewer fields")
         if result.status != 0:
             raise parse_failure(verb, result)
         return result.stdout
@@ -121,7 +122,7 @@ def parse_listing(output: bytes) -> list[Listed]:
     ]
 
 
-def parse_failure(verb: str, result: process.Exit) -> DriverError:
+def parse_failure(verb: str, result: ProgramResult) -> DriverError:
     ended = f"exited with {result.status}" if result.status > 0 else f"got signal {-result.status}"
     fallback = result.stderr or f"{verb} {ended}, and printed no error"
     # A program that logs to standard output still has its error on the last line.
@@ -155,7 +156,7 @@ def _fault_in(output: bytes, error: ValidationError | UnicodeError) -> str:
         return "printed something that is not UTF-8"
     first = error.errors(include_input=False)[0]
     if first["type"] == "too_long":
-        return f"printed over {MAX_RECORDS} machines, which is the limit"
+        return f"printed over {MAX_LISTED} machines, which is the limit"
     place = ".".join(map(str, first["loc"]))
     return f"printed no listing ({place + ': ' if place else ''}{first['msg']})"
 

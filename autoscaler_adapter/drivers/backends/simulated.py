@@ -12,6 +12,7 @@ from typing import Literal, TypeVar
 from pydantic import Field
 
 from autoscaler_adapter.drivers import (
+    Driver,
     DriverError,
     Duration,
     ErrorKind,
@@ -25,7 +26,6 @@ from autoscaler_adapter.drivers import (
     State,
     blocking,
 )
-from autoscaler_adapter.drivers.contract import Driver
 
 _T = TypeVar("_T")
 

@@ -7,7 +7,6 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from autoscaler_adapter.config import Opaque
 from autoscaler_adapter.drivers import (
     ConfigPath,
     DriverError,
@@ -16,6 +15,7 @@ from autoscaler_adapter.drivers import (
     Fault,
     Listed,
     MachineDriver,
+    Opaque,
     PoolContext,
     Settings,
 )

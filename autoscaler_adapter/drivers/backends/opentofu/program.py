@@ -14,7 +14,14 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from autoscaler_adapter.drivers import DriverError, ErrorKind, Fault, blocking, process
+from autoscaler_adapter.drivers import (
+    DriverError,
+    ErrorKind,
+    Fault,
+    ProgramResult,
+    blocking,
+    run_program,
+)
 from autoscaler_adapter.drivers.backends.opentofu import documents
 from autoscaler_adapter.drivers.backends.opentofu.documents import Faults, Node
 
@@ -62,7 +69,7 @@ class Program:
         return dict(await blocking(json.loads, output))
 
     async def apply(self, plan: Path) -> Faults:
-        # Not through `process.run`. Its TERM goes to the whole group, and would end the providers
+        # Not through `run_program`. Its TERM goes to the whole group, and would end the providers
         # before they tell what they have made; and if we die, its pipes would end the apply.
         with tempfile.TemporaryFile(dir=plan.parent) as log:
             child = await asyncio.create_subprocess_exec(
@@ -114,8 +121,8 @@ class Program:
         _check(arguments[0], ended)
         return ended.stdout
 
-    async def _run(self, *arguments: str, workspace: str = "") -> process.Exit:
-        ended = await process.run(
+    async def _run(self, *arguments: str, workspace: str = "") -> ProgramResult:
+        ended = await run_program(
             [self._binary, *arguments],
             cwd=self._module,
             env=self._environment(workspace),
@@ -141,12 +148,12 @@ class Program:
         }
 
 
-def _needs_init(ended: process.Exit) -> str:
+def _needs_init(ended: ProgramResult) -> str:
     logged = documents.logged_faults(ended.stdout).get(None)
     return f"init will be run again: {logged.message if logged else ended.stderr}"
 
 
-def _check(verb: str, ended: process.Exit) -> None:
+def _check(verb: str, ended: ProgramResult) -> None:
     if ended.overflowed:
         raise DriverError(ErrorKind.INVALID, f"{verb} printed too much; split the pool")
     if ended.status:
