@@ -17,7 +17,12 @@ KeyPath = tuple[str | int, ...]
 class Problem:
     line: int  # 0 if it is about the whole file
     keys: KeyPath
-    message: str  # "cause; cure"
+    cause: str
+    hint: str = ""
+
+    @property
+    def message(self) -> str:
+        return f"{self.cause}; {self.hint}" if self.hint else self.cause
 
     def describe(self, file: Path) -> str:
         place = f"{file}:{self.line}" if self.line else str(file)
@@ -33,5 +38,5 @@ class ConfigError(AdapterError):
         self.problems = sorted(dict.fromkeys(problems), key=lambda problem: problem.line)
         lines = [problem.describe(file) for problem in self.problems[:MAX_PROBLEMS]]
         if len(self.problems) > MAX_PROBLEMS:
-            lines.append(f"{file}: there are more problems; mend these first")
+            lines.append(f"{file}: there are more problems; fix these first")
         super().__init__("\n".join(lines))

@@ -56,7 +56,7 @@ def within(seconds: float) -> Iterator[None]:
             redact(str(error)).split(" (configured timeouts")[0].split(", Timeout:")[0], 300
         )
         raise UnavailableError(
-            f"MongoDB is unavailable ({cause}); check that it runs, and mongo.uri"
+            f"MongoDB is unavailable ({cause})", "check that it runs, and mongo.uri"
         ) from error
 
 
@@ -78,7 +78,9 @@ class Database:
             )
             self.root = self._client[name]
         except (PyMongoError, ValueError, OSError) as error:
-            raise AdapterError(f"cannot use mongo.uri ({redact(str(error))}); correct it") from None
+            raise AdapterError(
+                f"cannot use mongo.uri ({redact(str(error))})", "correct it"
+            ) from None
         self.blocking: pymongo.database.Database[Document] = self.root.delegate
         self._threads = ThreadPoolExecutor(_TRANSACTIONS_AT_ONCE, "transaction")
         self.pools = self.root.pools
@@ -101,14 +103,14 @@ class Database:
             hello = await self._client.admin.command("hello")
         if hello.get("isreplicaset"):
             raise UnavailableError(
-                "MongoDB is starting, or is in no replica set yet; "
-                "if it is new, run `rs.initiate()` once"
+                "MongoDB is starting, or is in no replica set yet",
+                "if it is new, run `rs.initiate()` once",
             )
         if "setName" not in hello and hello.get("msg") != "isdbgrid":
             raise AdapterError(
-                "MongoDB is a standalone server, which has no transactions. Restart it with "
-                "`--replSet rs0` and run `rs.initiate()` once (one member is enough), "
-                "or leave `mongo` out of the config to use a private one"
+                "MongoDB is a standalone server, which has no transactions",
+                "restart it with `--replSet rs0` and run `rs.initiate()` once (one member is "
+                "enough), or leave `mongo` out of the config to use a private one",
             )
 
     async def create_indexes(self) -> None:

@@ -70,7 +70,7 @@ async def test_it_is_private_has_one_owner_and_ends_with_it(tmp_path):
         assert read(uri) == ["attached"]
 
     assert not mongod.is_running()
-    with pytest.raises(AdapterError, match="Start `autoscaler-adapter serve`"):
+    with pytest.raises(AdapterError, match="start `autoscaler-adapter serve`"):
         attach_uri(tmp_path)
 
 
@@ -127,7 +127,7 @@ async def test_a_mongod_that_cannot_start_is_reported_in_its_own_words(tmp_path,
 
 async def test_a_data_dir_that_is_a_file_is_refused_with_the_cure(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(AdapterError, match="Set dataDir to a folder"):
+    with pytest.raises(AdapterError, match="set dataDir to a folder"):
         async with private_mongod(tmp_path / "file"):
             pass
 
@@ -141,7 +141,7 @@ def nothing_installed(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("nothing_installed")
 async def test_without_conda_forge_the_message_says_what_to_install(tmp_path):
-    with pytest.raises(AdapterError, match=r"Install mongodb 8\.0 so that mongod is on PATH"):
+    with pytest.raises(AdapterError, match=r"install mongodb 8\.0 so that mongod is on PATH"):
         async with private_mongod(tmp_path):
             pass
 

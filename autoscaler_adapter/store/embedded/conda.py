@@ -34,7 +34,8 @@ async def program(name: str, package: str, version: str) -> Path:
         cause = re.sub(r"//[^/\s]*@", "//", " ".join(str(error).split()))
         raise InstallError(
             f"{name} is not on PATH, and installing {package} {version} from conda-forge "
-            f"failed ({cause}). Install {package} {version} so that {name} is on PATH"
+            f"failed ({cause})",
+            f"install {package} {version} so that {name} is on PATH",
         ) from error
     return prefix / "bin" / name
 

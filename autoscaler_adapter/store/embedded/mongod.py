@@ -68,14 +68,14 @@ async def private_mongod(data_dir: Path) -> AsyncIterator[str]:
             lock = stack.enter_context((folder / "serve.lock").open("a"))
             if not try_lock(lock):
                 raise AdapterError(
-                    f"another `serve` is using {data_dir}. Stop it or set another dataDir; "
-                    "to run several replicas, set mongo.uri"
+                    f"another `serve` is using {data_dir}",
+                    "stop it or set another dataDir; to run several replicas, set mongo.uri",
                 )
             uri = _uri(_socket_path(folder))
         except OSError as error:
             raise AdapterError(
-                f"cannot keep MongoDB's files in {data_dir}: {error}. "
-                "Set dataDir to a folder that you can write to"
+                f"cannot keep MongoDB's files in {data_dir}: {error}",
+                "set dataDir to a folder that you can write to",
             ) from error
         stack.callback(_remove_link, folder)
         mongod = _Mongod(await _binary(), folder, uri)
@@ -101,12 +101,12 @@ def attach_uri(data_dir: Path) -> str:
         _probe(path)
     except PermissionError as error:
         raise AdapterError(
-            f"cannot reach the local MongoDB: {error}. Run this as the user who runs `serve`"
+            f"cannot reach the local MongoDB: {error}", "run this as the user who runs `serve`"
         ) from error
     except OSError as error:
         raise AdapterError(
-            f"no local MongoDB is running in {data_dir}. "
-            "Start `autoscaler-adapter serve` with this config first"
+            f"no local MongoDB is running in {data_dir}",
+            "start `autoscaler-adapter serve` with this config first",
         ) from error
     return _uri(path)
 
@@ -195,14 +195,15 @@ class _Mongod:
 
     def _failure(self, what: str) -> AdapterError:
         cause = _first_complaint(self._log.read_text(errors="replace"))
-        return AdapterError(f"{self._binary} {what}{cause and ': '}{cause}. See {self._log}")
+        return AdapterError(f"{self._binary} {what}{cause and ': '}{cause}", f"see {self._log}")
 
 
 async def _binary() -> Path:
     try:
         return await conda.program("mongod", "mongodb", MONGODB_VERSION)
     except conda.InstallError as error:
-        raise AdapterError(f"{error}, or set mongo.uri to a replica set of your own") from error
+        hint = f"{error.hint}, or set mongo.uri to a replica set of your own"
+        raise AdapterError(error.cause, hint) from error
 
 
 async def _end_leftovers(folder: Path) -> None:
@@ -264,8 +265,8 @@ def _socket_path(folder: Path) -> Path:
     found = link.parent.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
         raise AdapterError(
-            f"{link.parent} is not a private folder of this user. "
-            "Remove it, or set dataDir to a short, plain path"
+            f"{link.parent} is not a private folder of this user",
+            "remove it, or set dataDir to a short, plain path",
         )
     with suppress(FileExistsError):
         link.symlink_to(folder)
