@@ -16,6 +16,7 @@ from autoscaler_adapter.drivers.contract import (
     MachineDriver,
     PoolContext,
 )
+from autoscaler_adapter.drivers.fields import Url
 from autoscaler_adapter.drivers.process import ProgramResult, run_program
 from autoscaler_adapter.drivers.threads import blocking
 from autoscaler_adapter.telemetry import register_secret
@@ -39,6 +40,7 @@ __all__ = [
     "ProgramResult",
     "Settings",
     "State",
+    "Url",
     "blocking",
     "register_secret",
     "run_program",

@@ -26,7 +26,7 @@ from autoscaler_adapter.drivers import (
 from autoscaler_adapter.drivers.contract import takes_requests
 from autoscaler_adapter.drivers.registry import driver_class
 from autoscaler_adapter.telemetry import redact
-from autoscaler_adapter.telemetry.timings import driver_calls
+from autoscaler_adapter.telemetry.metrics import DRIVER_DURATION, DRIVER_ERRORS
 from autoscaler_adapter.util.duration import format_duration
 from autoscaler_adapter.util.text import clip
 
@@ -104,7 +104,7 @@ class DriverRunner:
     @asynccontextmanager
     async def _call(self, verb: str) -> AsyncIterator[Driver[Any]]:
         self._in_flight += 1
-        timings, begun_at = driver_calls[self._pool][verb], time.monotonic()
+        begun_at = time.monotonic()
         try:
             driver = self._current_driver()
             seconds = driver.list_timeout if verb == "list" else driver.timeout
@@ -118,10 +118,10 @@ class DriverRunner:
                 raise DriverError(ErrorKind.TRANSIENT, message) from None
         except Exception as error:
             typed = _typed(error)
-            timings.errors[typed.fault.kind] += 1
+            DRIVER_ERRORS.labels(self._pool, verb, typed.fault.kind).inc()
             raise typed from None
         finally:
-            timings.observe(time.monotonic() - begun_at)
+            DRIVER_DURATION.labels(self._pool, verb).observe(time.monotonic() - begun_at)
             self._in_flight -= 1
             if not self._in_flight:
                 await self._close_drivers(keep=1)
