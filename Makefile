@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.installed
 PB := autoscaler_adapter/_pb
+SUITE := --ignore=tests/cluster -m 'not soak'
 
 # $(call protoc,DIR) generates into DIR/$(PB). Mapping proto/ to the package's path gives the
 # generated modules absolute imports, and reflection the same file names.
@@ -10,7 +11,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc --proto_path=$(PB)=proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/*.proto
 
-.PHONY: help run test lint format test-cluster soak bench record proto
+.PHONY: help run test test-fast lint format test-cluster soak bench record proto constraints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -23,8 +24,14 @@ run: $(VENV) .run/adapter.yaml ## Serve simulated pools from .run/
 	$(BIN)/autoscaler-adapter init --config $@
 	@printf '\ndataDir: data  # so that removing .run/ starts afresh\n' >> $@
 
-test: lint ## Run every check, and the tests that need no cluster-autoscaler
-	$(BIN)/pytest -n 3 --ignore=tests/cluster -m 'not soak'
+test: lint ## Run every check, and the tests that need no cluster-autoscaler; report coverage
+	rm -rf .coverage
+	$(BIN)/coverage run -m pytest -n 3 $(SUITE)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
+
+test-fast: lint ## Run every check, and the tests that need no server
+	$(BIN)/pytest -n 2 -q -rfE --no-servers $(SUITE)
 
 lint: $(VENV) ## Check style, types, layers and generated code
 	$(BIN)/ruff check .
@@ -56,9 +63,18 @@ proto: $(VENV) ## Generate code from proto/
 	rm -f $(PB)/*_pb2*
 	$(call protoc,.)
 
-$(VENV): pyproject.toml
+# One resolution for every platform, and for every Python from the oldest that is supported.
+constraints: | $(BIN)/uv ## Update constraints.txt; UPGRADE=--upgrade moves every pin to the newest
+	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command 'make constraints' $(UPGRADE) -o constraints.txt
+
+$(VENV): pyproject.toml $(wildcard constraints.txt) | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt -b constraints.txt \
+		--editable '.[dev]'
+	@touch $@
+
+$(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "Python 3.11 or later is needed: make PYTHON=/path/to/python3"; exit 1; }
-	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/python -m pip install --quiet uv; }
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[dev]'
-	@touch $@
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt uv

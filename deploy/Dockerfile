@@ -2,13 +2,15 @@
 ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS build
-RUN pip install --no-cache-dir uv
+WORKDIR /src
+COPY constraints.txt ./
+RUN pip install --no-cache-dir -c constraints.txt uv
 # A read-only file system cannot keep the bytecode that Python would compile at each start.
 ENV UV_COMPILE_BYTECODE=1 UV_LINK_MODE=copy UV_PYTHON_DOWNLOADS=never
-WORKDIR /src
 COPY pyproject.toml README.md ./
 COPY autoscaler_adapter autoscaler_adapter
-RUN uv venv --python python3 /app && uv pip install --python /app '.[all]'
+RUN uv venv --python python3 /app \
+    && uv pip install --python /app -c constraints.txt -b constraints.txt '.[all]'
 
 FROM ${BASE}
 RUN apt-get update \

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +16,12 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     KUBECONFIG=os.devnull,
 )
+
+# A shell starts background jobs with SIGINT ignored, and nohup does the same with SIGHUP. Child
+# processes inherit an ignored signal, but not a handler, so tests can still signal their children.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 # The same few examples on every run; `make soak` draws many new ones.
 settings.register_profile(
@@ -34,7 +41,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-pytest_plugins = ["tests.support.mongo", "tests.support.adapter"]
+pytest_plugins = ["tests.support.servers", "tests.support.mongo", "tests.support.adapter"]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,4 +1,4 @@
-"""Stands in for the kubelets, and for the cloud controller that removes dead Nodes."""
+"""Fakes the kubelets, and the cloud controller that removes dead Nodes."""
 
 import contextlib
 import threading

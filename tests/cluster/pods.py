@@ -1,4 +1,4 @@
-"""Stands in for the kubelet that would run the installed chart's Deployments."""
+"""Fakes the kubelet that would run the installed chart's Deployments."""
 
 import base64
 import sys

@@ -49,14 +49,15 @@ def git_url(folder):
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_an_installed_copy_serves_its_starter_config_and_grpcurl_scales_a_pool(tmp_path, source):
     venv, work = tmp_path / "venv", tmp_path / "work"
-    run(UV, "venv", "--python", sys.executable, venv, cwd=tmp_path)
-    run(UV, "pip", "install", "--python", venv, source(tmp_path / "source"), cwd=tmp_path)
-    program = venv / "bin" / "autoscaler-adapter"
     env = {
         "PATH": f"{Path(tool('mongod')).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": "",
         "XDG_STATE_HOME": str(tmp_path / "state"),
     }
+    run(UV, "venv", "--python", sys.executable, venv, cwd=tmp_path)
+    install = [UV, "pip", "install", "--python", venv, "-c", CHECKOUT / "constraints.txt"]
+    run(*install, source(tmp_path / "source"), cwd=tmp_path)
+    program = venv / "bin" / "autoscaler-adapter"
     work.mkdir()
     run(program, "init", cwd=work, env=os.environ | env)
 

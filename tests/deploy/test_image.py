@@ -1,6 +1,6 @@
 """The Dockerfile's own steps and entry point, with bubblewrap in place of a container engine.
 
-This machine's Python and libraries stand in for the base image. The two steps that add system
+This machine's Python and libraries take the place of the base image. The two steps that add system
 packages to it are not run: uv and tini are mounted instead.
 """
 
@@ -21,7 +21,7 @@ from tests.support.tools import tool
 
 CHECKOUT = Path(__file__).parents[2]
 UV = shutil.which("uv", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-NOT_RUN = ("pip install --no-cache-dir uv", "apt-get ")
+NOT_RUN = ("pip install ", "apt-get ")
 BASE_PATH = f"/tools:{sys.base_prefix}/bin:/usr/bin:/bin"
 
 # Its `sleep` outlives it, and so passes to the container's first process.
@@ -124,5 +124,8 @@ def test_the_image_serves_unprivileged_and_read_only_and_reaps_orphans(mongo, da
     finally:
         adapter.close()
 
+    installed = set(run(UV, "pip", "freeze", "--python", app).splitlines())
+    pins = {line.split()[0] for line in (CHECKOUT / "constraints.txt").read_text().splitlines()}
+    assert installed - pins == {"autoscaler-adapter @ file:///src"}
     extras = "import importlib.util as u; assert all(map(u.find_spec, %r))"
     run(*container, "python3", "-c", extras % ["boto3", "exoscale", "hcloud"])

@@ -161,7 +161,7 @@ class Adapter(Process):
         self.stub.NodeGroupDecreaseTargetSize(request, timeout=DEADLINE)
 
     def delete(self, pool, *ids, reason=None):
-        """Delete by instance id. A `reason` marks the nodes as the autoscaler's stand-ins."""
+        """Delete by instance id. A `reason` marks them as the autoscaler's placeholder nodes."""
         annotations = {"k8s.io/cluster-autoscaler/fake-node-reason": reason} if reason else {}
         nodes = [pb.ExternalGrpcNode(providerID=i, name=i, annotations=annotations) for i in ids]
         request = pb.NodeGroupDeleteNodesRequest(id=pool, nodes=nodes)

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 
+from tests.support import servers
 from tests.support.waiting import until
 
 _held_ports = collections.deque(maxlen=200)
@@ -48,6 +49,7 @@ class Process:
         return self.log_path.read_text(errors="replace")
 
     def spawn(self):
+        servers.require()
         assert not self.running
         with self.log_path.open("ab") as log:
             self.popen = subprocess.Popen(

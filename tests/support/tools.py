@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from autoscaler_adapter.store.embedded import conda
 from autoscaler_adapter.store.embedded.mongod import MONGODB_VERSION
+from tests.support import servers
 
 PACKAGES = {
     "mongod": ("mongodb", MONGODB_VERSION),
@@ -18,10 +19,13 @@ PACKAGES = {
     "kube-apiserver": ("kubernetes-server", "1.34"),
     "kube-scheduler": ("kubernetes-server", "1.34"),
 }
+SERVERS = {"mongod", "etcd", "kube-apiserver", "kube-scheduler"}
 
 
 @functools.cache
 def tool(name):
+    if name in SERVERS:
+        servers.require()
     # In a thread, since the caller may be an async test whose loop is already running.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, conda.program(name, *PACKAGES[name])).result()

@@ -16,7 +16,7 @@ from autoscaler_adapter.drivers.registry import settings_model
 
 DOCS = Path(__file__).parents[2] / "docs"
 README = DOCS.with_name("README.md")
-PAGES = [README, *sorted(DOCS.rglob("*.md"))]
+PAGES = [*sorted(DOCS.parent.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 CONFIG = (DOCS / "config.md").read_text()
 COMMANDS = (DOCS / "commands.md").read_text()
 SAMPLES = [
@@ -125,7 +125,7 @@ def test_help_explains_every_argument_and_flag(name):
         ("-c other.yaml status", "--config goes after the command"),
     ],
 )
-def test_a_likely_slip_is_told_its_cure(arguments, hint, monkeypatch, capsys):
+def test_a_likely_slip_gets_a_hint(arguments, hint, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["autoscaler-adapter", *arguments.split()])
     with pytest.raises(SystemExit, match="2"):
         main()
