@@ -165,7 +165,7 @@ def stalls(mongo):
         with scene(mongo, sizes, interval="2s") as world:
             world.adapter.start()
 
-            def take_in(world=world):
+            def adopt(world=world):
                 world.fill_backend()
                 world.settle(5000)
                 time.sleep(4)  # two more listings, in which nothing has changed
@@ -174,7 +174,7 @@ def stalls(mongo):
                 world.client.NodeGroupIncreaseSize(increase_request(next(iter(world.sizes)), 1000))
                 world.settle(6000)
 
-            for what, work in (("5,000 are taken in", take_in), ("1,000 are made", grow)):
+            for what, work in (("5,000 are adopted", adopt), ("1,000 are made", grow)):
                 longest = longest_read(world, work)
                 yield Row(
                     f"Longest read while {what}, {shape} / the deadline", longest, DEADLINE, 0.02
@@ -201,7 +201,7 @@ def idle(mongo):
             yield Row(f"Idle, {shape}: CPU / one core", used, IDLE_FOR, 0.02)
             yield Row(f"Idle, {shape}: memory / 150 MB", process.memory_info().rss, 150e6, 1, "B")
             writes = writes_since(mongo, world.db, since)
-            yield Row(f"Idle, {shape}: writes but lease and liveness", writes, 0, 1, "")
+            yield Row(f"Idle, {shape}: writes but lease and heartbeat", writes, 0, 1, "")
 
 
 def ten_times(mongo):
@@ -211,12 +211,12 @@ def ten_times(mongo):
             world.fill_backend()
             adapter = world.adapter.spawn()
             adapter.until(lambda: listening(int(adapter.address.rpartition(":")[2])))  # noqa: B023
-            taking_in = timed(world.settle)
+            adopting = timed(world.settle)
             loop = timed(ask, world.client, loop_requests(world))
             memory = psutil.Process(adapter.popen.pid).memory_info().rss
             adapter.stop()
-            figures.append((taking_in, timed(adapter.start), loop, memory))
-    names = ("taking them in", "a restart", "one loop's reads", "memory")
+            figures.append((adopting, timed(adapter.start), loop, memory))
+    names = ("adopting them", "a restart", "one loop's reads", "memory")
     for what, large, small in zip(names, *figures, strict=True):
         yield Row(
             f"50,000 / 5,000 machines: {what}", large, small, 12, "B" if what == "memory" else "s"

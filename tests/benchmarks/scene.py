@@ -108,6 +108,6 @@ def timed(work, *arguments):
 
 
 def in_turn(rounds, *measures):
-    """The median of each measure. They take turns, so that the machine's moods hit all alike."""
+    """The median of each measure. They take turns, so that noise affects them all alike."""
     samples = [[measure() for measure in measures] for _ in range(rounds)]
     return [median(column) for column in zip(*samples, strict=True)]

@@ -15,7 +15,7 @@ from autoscaler_adapter.kube import nodes as kube_nodes
 from autoscaler_adapter.kube.client import KubeError, connect
 from autoscaler_adapter.store import Store
 from tests.support.control_plane import NODES, ControlPlane
-from tests.support.shared import replica_conditions, shared_adapter
+from tests.support.shared import replica_conditions
 
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
 VERBS = ["get", "list", "watch", "patch", "delete"]
@@ -27,26 +27,30 @@ def grant(plane, verbs):
 
 
 @pytest.fixture(scope="module")
-def plane(tmp_path_factory):
+def shared_plane(tmp_path_factory):
     with ControlPlane(tmp_path_factory.mktemp("plane"), scheduler=False) as plane:
-        named = {"metadata": {"name": "adapter"}}
+        metadata = {"metadata": {"name": "adapter"}}
         binding = {
             "roleRef": {"kind": "ClusterRole", "name": "adapter"},
             "subjects": [{"kind": "ServiceAccount", "name": "adapter", "namespace": "default"}],
         }
-        plane.request("POST", "/api/v1/namespaces/default/serviceaccounts", named)
-        plane.request("POST", f"{RBAC}/clusterroles", named)
-        plane.request("POST", f"{RBAC}/clusterrolebindings", named | binding)
-        grant(plane, VERBS)
+        plane.request("POST", "/api/v1/namespaces/default/serviceaccounts", metadata)
+        plane.request("POST", f"{RBAC}/clusterroles", metadata)
+        plane.request("POST", f"{RBAC}/clusterrolebindings", metadata | binding)
         yield plane
 
 
-@pytest.fixture(scope="module")
-def adapter(plane, mongo, tmp_path_factory):
-    access = {"kubeconfig": str(plane.kubeconfig_for("default", "adapter"))}
-    folder = tmp_path_factory.mktemp("adapter")
-    with shared_adapter(folder, mongo, {"general": {"max": 50}}, kubernetes=access) as adapter:
-        yield adapter.start()
+@pytest.fixture
+def plane(shared_plane):
+    """With no Nodes and all the rights, whatever an earlier test did."""
+    shared_plane.request("DELETE", NODES)
+    grant(shared_plane, VERBS)
+    return shared_plane
+
+
+@pytest.fixture
+def adapter(plane, make_adapter):
+    return make_adapter(kubernetes={"kubeconfig": str(plane.kubeconfig_for("default", "adapter"))})
 
 
 def new_machine(adapter):
@@ -56,7 +60,7 @@ def new_machine(adapter):
     return provider_id.rpartition("/")[2], provider_id
 
 
-def trouble(adapter):
+def kubernetes_fault(adapter):
     return replica_conditions(adapter).get("KubernetesUnavailable", "")
 
 
@@ -88,11 +92,11 @@ def test_a_forbidden_delete_is_a_condition_until_it_is_granted(plane, adapter):
     name, provider_id = new_machine(adapter)
     plane.add_node(name, provider_id)
     adapter.delete("general", provider_id)
-    message = adapter.until(lambda: trouble(adapter))
+    message = adapter.until(lambda: kubernetes_fault(adapter))
     assert f"cannot delete the Node {name}" in message
     assert "grant that" in message
     grant(plane, VERBS)
-    adapter.until(lambda: name not in plane.nodes() and not trouble(adapter))
+    adapter.until(lambda: name not in plane.nodes() and not kubernetes_fault(adapter))
 
 
 def test_a_frozen_api_server_stops_no_scaling_and_the_node_goes_afterwards(plane, adapter):
@@ -103,10 +107,10 @@ def test_a_frozen_api_server_stops_no_scaling_and_the_node_goes_afterwards(plane
     try:
         adapter.delete("general", provider_id)
         new_machine(adapter)
-        assert "did not answer in time" in adapter.until(lambda: trouble(adapter))
+        assert "did not answer in time" in adapter.until(lambda: kubernetes_fault(adapter))
     finally:
         plane.apiserver.thaw()
-    adapter.until(lambda: name not in plane.nodes() and not trouble(adapter))
+    adapter.until(lambda: name not in plane.nodes() and not kubernetes_fault(adapter))
 
 
 def test_a_replica_that_lost_the_lease_leaves_nodes_alone(plane, adapter):

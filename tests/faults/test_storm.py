@@ -70,7 +70,7 @@ STORMS = [
 
 
 @pytest.mark.parametrize(("fault", "seed"), STORMS)
-def test_a_storm_loses_no_write_deletes_no_unnamed_machine_and_makes_none_twice(
+def test_a_storm_loses_no_write_deletes_only_on_request_and_makes_none_twice(
     tmp_path, three_members, request, fault, seed
 ):
     mongo, chance = three_members, random.Random(seed)
@@ -127,11 +127,11 @@ def test_a_storm_loses_no_write_deletes_no_unnamed_machine_and_makes_none_twice(
 
     until(lambda: all(map(converged, POOLS)), 60, "every pool to converge")
     for pool, backend in backends.items():
-        named = check_history(db, pool, [write for write in writes if write.pool == pool])
+        deleted = check_history(db, pool, [write for write in writes if write.pool == pool])
         asked = {m["name"] for entry in applied(db, pool, "increase") for m in entry["machines"]}
-        assert set(backend.names("delete")) == named
+        assert set(backend.names("delete")) == deleted
         assert set(backend.names("create")) == asked
-        expected = sorted(set(seeded[pool]) - named | asked)
+        expected = sorted(set(seeded[pool]) - deleted | asked)
         assert backend.machines() == expected
         for adapter in adapters:
             ids = adapter.wait_running(pool, len(expected))
@@ -141,10 +141,10 @@ def test_a_storm_loses_no_write_deletes_no_unnamed_machine_and_makes_none_twice(
 
 
 def check_history(db, pool, writes):
-    """Returns the machines that were named for removal."""
+    """Returns the machines whose deletion was requested."""
     assert_unbroken(db, pool)
-    named = [m["name"] for entry in applied(db, pool, "delete") for m in entry["machines"]]
-    recorded = collections.Counter([*increases(db, pool), *named])
+    deleted = [m["name"] for entry in applied(db, pool, "delete") for m in entry["machines"]]
+    recorded = collections.Counter([*increases(db, pool), *deleted])
     for write in writes:
         times = recorded.pop(write.delta or write.machine, 0)
         assert write.answer in (write.refusal or StatusCode.OK, *IN_DOUBT), write
@@ -155,4 +155,4 @@ def check_history(db, pool, writes):
         else:
             assert times <= 1, write
     assert not recorded, "nobody asked for these"
-    return set(named)
+    return set(deleted)

@@ -1,5 +1,6 @@
 """The reference pages cover the public surface, their examples are valid, and their links hold."""
 
+import ast
 import re
 from pathlib import Path
 from pkgutil import iter_modules
@@ -132,8 +133,14 @@ def test_a_likely_slip_gets_a_hint(arguments, hint, monkeypatch, capsys):
     assert hint in capsys.readouterr().err
 
 
+def functions_in(path):
+    tree = ast.parse(path.read_text())
+    kinds = ast.FunctionDef, ast.AsyncFunctionDef
+    return {node.name for node in ast.walk(tree) if isinstance(node, kinds)}
+
+
 def test_every_test_that_the_docs_name_exists():
-    code = "".join(path.read_text() for path in DOCS.with_name("tests").rglob("test_*.py"))
-    named = re.findall(r"`(test_\w+)`", "".join(path.read_text() for path in DOCS.rglob("*.md")))
+    tests = set().union(*map(functions_in, DOCS.with_name("tests").rglob("test_*.py")))
+    named = re.findall(r"`(test_\w+)`", "".join(page.read_text() for page in PAGES))
     assert len(named) > 8
-    assert [name for name in named if f"def {name}(" not in code] == []
+    assert [name for name in named if name not in tests] == []
