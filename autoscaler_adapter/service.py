@@ -16,8 +16,7 @@ import structlog
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.config.live import LiveConfig
 from autoscaler_adapter.http.metrics import Metrics
-from autoscaler_adapter.http.probes import Probes
-from autoscaler_adapter.http.server import listening
+from autoscaler_adapter.http.server import Site
 from autoscaler_adapter.reconcile.heartbeat import Heartbeat
 from autoscaler_adapter.reconcile.leader import Reconciler
 from autoscaler_adapter.rpc.access import Access
@@ -33,7 +32,7 @@ log = structlog.get_logger()
 
 async def serve(live: LiveConfig) -> None:
     """Run until SIGTERM or SIGINT."""
-    # Not the loop's handler, which would give way to the deadly default when the loop closes.
+    # A handler on the loop would go when the loop closes, and SIGHUP would then kill the process.
     signal.signal(signal.SIGHUP, lambda *_: live.reload_soon())
     service = asyncio.create_task(_run(live))
 
@@ -54,9 +53,8 @@ async def _run(live: LiveConfig) -> None:
     name = f"{socket.gethostname()}-{os.getpid()}"
     # Things stop in the reverse order: calls, backends and the lease, MongoDB, probes.
     async with AsyncExitStack() as stack:
-        probes = Probes()
-        routes = {"/healthz": probes.healthz, "/readyz": probes.readyz}
-        http = await stack.enter_async_context(listening(config.http.address, routes))
+        site = Site()
+        http = await stack.enter_async_context(site.listening(config.http.address))
         store = await stack.enter_async_context(serving_store(config))
         heartbeat = Heartbeat(store, name)
         reconciler = Reconciler(config, store, name, partial(heartbeat.show, "kubernetes"))
@@ -65,11 +63,10 @@ async def _run(live: LiveConfig) -> None:
         files = config.grpc.tls
         tls = Tls(config, files, partial(heartbeat.show, "tls")) if files else None
         server = Server(config, Provider(replies, store, access, heartbeat.refreshed), access, tls)
-        metrics = Metrics(config, store, lambda: heartbeat.replica, lambda: reconciler.leading)
-        routes["/metrics"] = metrics.scrape
+        site.pages["/metrics"] = Metrics(live, store, heartbeat, lambda: reconciler.leading).scrape
 
         def configure(reloaded: Config) -> None:
-            for part in (replies, reconciler, access, tls, metrics):
+            for part in (replies, reconciler, access, tls):
                 if part:
                     part.configure(reloaded)
 
@@ -82,9 +79,9 @@ async def _run(live: LiveConfig) -> None:
         ]
         loops = [await stack.enter_async_context(_running(loop)) for loop in work]
         stack.push_async_callback(server.stop)
-        stack.callback(probes.mark_stopping)
+        stack.callback(setattr, site, "unready", "stopping")
         await server.start()
-        announcing = _announce(config, store, server, probes, replica=name, http=http)
+        announcing = _announce(config, store, server, site, replica=name, http=http)
         await stack.enter_async_context(_running(announcing))
         # None of them returns, so this ends with the first that fails.
         ended, _ = await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
@@ -92,12 +89,12 @@ async def _run(live: LiveConfig) -> None:
 
 
 async def _announce(
-    config: Config, store: Store, server: Server, probes: Probes, **details: str
+    config: Config, store: Store, server: Server, site: Site, **details: str
 ) -> None:
     gc.freeze()  # or every full collection would walk all the imported modules, and stall reads
     await store.loaded.wait()
-    await server.mark_serving()
-    probes.mark_serving()
+    await server.set_health(serving=True)
+    site.unready = ""
     log.info("serving", address=server.address, cluster=config.cluster, **details)
     if sys.stderr.isatty():
         tls = config.grpc.tls and "-cacert ca.crt -cert client.crt -key client.key"

@@ -1,1 +1,1 @@
-"""Probes and metrics, over plain HTTP."""
+"""The plain HTTP port of `serve`: probes for the kubelet, and metrics for Prometheus."""

@@ -1,117 +1,60 @@
-"""A small HTTP server: fixed paths, and one GET or HEAD for each connection."""
+"""The HTTP server, and the probes. They ignore MongoDB, since reads go on without it."""
 
-import asyncio
-import os
+import logging
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from http import HTTPStatus
 
-import h11
-import structlog
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from autoscaler_adapter.config.fields import split_address
 from autoscaler_adapter.core.model.errors import AdapterError
 
-MAX_CONNECTIONS = 64
-_MAX_HEAD_BYTES = 16 * 2**10
-_TIMEOUT = 30.0
-
-log = structlog.get_logger()
+_log = logging.getLogger(__name__)
+# A malformed request is the client's mistake. It gets a 400, and no trace in our log.
+_log.addFilter(lambda line: not isinstance((line.exc_info or [0, 0])[1], HttpProcessingError))
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
-    status: HTTPStatus
-    body: bytes
-    content_type: str = "text/plain; charset=utf-8"
+class Site:
+    def __init__(self) -> None:
+        self.unready = "waiting for MongoDB"  # the reason, or "" while the replica is ready
+        self.pages: dict[str, Callable[[], Awaitable[web.Response]]] = {
+            "/healthz": self._healthz,
+            "/readyz": self._readyz,
+        }
 
+    @asynccontextmanager
+    async def listening(self, address: str, patience: float = 5) -> AsyncIterator[str]:
+        """Yield the address with its real port. A client may stall for `patience` seconds."""
+        host, port = split_address(address)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:  # as with gRPC, `[::]` takes IPv4 too
+            bound = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+        except (OSError, ValueError) as error:
+            hint = "stop what listens there, or change http.address"
+            raise AdapterError(f"cannot listen on {address} ({error})", hint) from None
+        # This drops a client that does not read, and the keep-alive timeout one that does not ask.
+        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(patience * 1000))
+        server = web.Server(self._answer, keepalive_timeout=patience, logger=_log, access_log=None)
+        runner = web.ServerRunner(server, shutdown_timeout=0.1)
+        await runner.setup()
+        try:
+            await web.SockSite(runner, bound).start()
+            yield f"{address.rpartition(':')[0]}:{bound.getsockname()[1]}"
+        finally:
+            await runner.cleanup()
 
-Routes = Mapping[str, Callable[[], Awaitable[Reply]]]
+    async def _answer(self, request: web.BaseRequest) -> web.Response:
+        if request.path not in self.pages:
+            raise web.HTTPNotFound(text=f"the paths are {', '.join(self.pages)}\n")
+        if request.method not in ("GET", "HEAD"):
+            raise web.HTTPMethodNotAllowed(request.method, ("GET", "HEAD"), text="use GET\n")
+        return await self.pages[request.path]()
 
+    async def _healthz(self) -> web.Response:
+        """Any answer shows that the event loop, which also serves the autoscaler, is running."""
+        return web.Response(text="ok\n")
 
-@asynccontextmanager
-async def listening(address: str, routes: Routes) -> AsyncIterator[str]:
-    """Serve `routes`, which may still grow. Yields the address, with the port that it got."""
-    clients: dict[asyncio.Task[None], asyncio.StreamWriter] = {}  # oldest first
-
-    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        # The oldest makes way, so that idle connections cannot shut out the kubelet's probe.
-        if len(clients) >= MAX_CONNECTIONS:
-            clients.pop(next(iter(clients))).transport.abort()
-        task = asyncio.create_task(_converse(reader, writer, routes))
-        clients[task] = writer
-        task.add_done_callback(lambda done: clients.pop(done, None))
-
-    host, port = split_address(address)
-    try:
-        server = await asyncio.start_server(accept, sock=_bound(host, port))
-    except OSError as error:
-        cause = (
-            error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
-        )
-        hint = "stop what listens there, or change http.address"
-        raise AdapterError(f"cannot listen on {address} ({cause}); {hint}") from None
-    try:
-        yield f"{address.rpartition(':')[0]}:{server.sockets[0].getsockname()[1]}"
-    finally:
-        server.close()
-        for writer in clients.values():
-            writer.transport.abort()
-        await asyncio.gather(*clients)
-
-
-def _bound(host: str, port: int) -> socket.socket:
-    """As with gRPC, `[::]` takes IPv4 too."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    both = host == "::" and socket.has_dualstack_ipv6()
-    return socket.create_server((host, port), family=family, dualstack_ipv6=both)
-
-
-async def _converse(
-    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, routes: Routes
-) -> None:
-    connection = h11.Connection(h11.SERVER, _MAX_HEAD_BYTES)
-    try:
-        async with asyncio.timeout(_TIMEOUT):
-            try:
-                while (request := connection.next_event()) is h11.NEED_DATA:
-                    connection.receive_data(await reader.read(_MAX_HEAD_BYTES))
-            except h11.RemoteProtocolError as error:
-                reply = Reply(HTTPStatus(error.error_status_hint), b"this port speaks HTTP/1\n")
-                writer.write(_encoded(connection, reply, with_body=True))
-            else:
-                if isinstance(request, h11.Request) and not writer.is_closing():
-                    reply = await _answer(request, routes)
-                    writer.write(_encoded(connection, reply, with_body=request.method != b"HEAD"))
-            writer.close()
-            await writer.wait_closed()
-    except (OSError, RuntimeError):  # it timed out or left; uvloop raises the second for a write
-        writer.transport.abort()
-
-
-async def _answer(request: h11.Request, routes: Routes) -> Reply:
-    path = request.target.partition(b"?")[0].decode("ascii", "replace")
-    if path not in routes:
-        return Reply(HTTPStatus.NOT_FOUND, f"the paths are {', '.join(routes)}\n".encode())
-    if request.method not in (b"GET", b"HEAD"):
-        return Reply(HTTPStatus.METHOD_NOT_ALLOWED, b"use GET\n")
-    try:
-        return await routes[path]()
-    except Exception:
-        log.exception("a page crashed", path=path)
-        return Reply(HTTPStatus.INTERNAL_SERVER_ERROR, b"a bug; the log has the trace\n")
-
-
-def _encoded(connection: h11.Connection, reply: Reply, *, with_body: bool) -> bytes:
-    headers = {
-        "Content-Type": reply.content_type,
-        "Content-Length": str(len(reply.body)),
-        "Allow": "GET, HEAD",
-        "Connection": "close",
-    }
-    head = h11.Response(
-        status_code=reply.status, reason=reply.status.phrase, headers=list(headers.items())
-    )
-    return connection.send(head) + (reply.body if with_body else b"")
+    async def _readyz(self) -> web.Response:
+        return web.Response(status=503 if self.unready else 200, text=f"{self.unready or 'ok'}\n")

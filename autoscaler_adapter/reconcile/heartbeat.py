@@ -24,7 +24,7 @@ class Heartbeat:
         self.replica = Replica(name, started_at=time.time(), alive_until=0.0)
 
     def refreshed(self) -> None:
-        """The autoscaler has called. That is stored at once only if it ends a silence."""
+        """The autoscaler has called. Only the first call after a pause is stored at once."""
         now = time.time()
         if now - (self.replica.last_refresh_at or 0.0) > 2 * _PERIOD:
             self._news.set()
@@ -33,7 +33,7 @@ class Heartbeat:
     def show(
         self, source: str, conditions: Sequence[Condition], end_at: float | None = None
     ) -> None:
-        """Replace the conditions that `source` gave, and the end of its certificates."""
+        """Replace the conditions that `source` gave, and the time when its certificates expire."""
         self._conditions[source] = conditions
         if end_at is not None:
             self._ends[source] = end_at

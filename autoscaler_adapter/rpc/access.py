@@ -35,7 +35,7 @@ class Access:
         self._client_ends_at = client_ends_at
         self._allowed: frozenset[str] | None = None
         self._latest: _Client | None = None
-        self._client_of = lru_cache(_CERTIFICATES_REMEMBERED)(self._judge)
+        self._client_of = lru_cache(_CERTIFICATES_REMEMBERED)(self._identify)
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -50,13 +50,11 @@ class Access:
             return method
 
         async def call(request: Any, context: Context) -> Any:
-            if refusal := self._refusal(context):
-                await context.abort(grpc.StatusCode.PERMISSION_DENIED, refusal)
+            await self._admit(context)
             return await method(request, context)
 
         async def stream(request: Any, context: Context) -> AsyncIterator[Any]:
-            if refusal := self._refusal(context):
-                await context.abort(grpc.StatusCode.PERMISSION_DENIED, refusal)
+            await self._admit(context)
             async for reply in method(request, context):
                 yield reply
 
@@ -68,18 +66,19 @@ class Access:
             return "grpc:" + context.peer().partition(":")[2].rpartition(":")[0]
         return "grpc:" + self._client(context).identity
 
-    def _refusal(self, context: Context) -> str:
+    async def _admit(self, context: Context) -> None:
         client = self._client(context)
-        if client is not self._latest and not client.refusal:
+        if client.refusal:
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, client.refusal)
+        if client is not self._latest:
             self._latest = client
             self._client_ends_at(client.end_at)
-        return client.refusal
 
     def _client(self, context: Context) -> _Client:
         # By certificate, not by address: another client may come to dial from the same port.
         return self._client_of(*context.auth_context().get("x509_pem_cert", (b"",)))
 
-    def _judge(self, pem: bytes) -> _Client:
+    def _identify(self, pem: bytes) -> _Client:
         names: list[str] = []
         with suppress(ValueError, x509.DuplicateExtension, x509.UnsupportedGeneralNameType):
             certificate = x509.load_pem_x509_certificate(pem)

@@ -12,12 +12,12 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_g
 
 from autoscaler_adapter._pb import externalgrpc_pb2 as pb
 from autoscaler_adapter.config import Config
-from autoscaler_adapter.core.model.errors import AdapterError, RefusedError, UnavailableError
+from autoscaler_adapter.core.model.errors import AdapterError, Code, RefusedError, UnavailableError
 from autoscaler_adapter.rpc.access import Access, Context
 from autoscaler_adapter.rpc.provider import Provider
 from autoscaler_adapter.rpc.tls import Tls
 from autoscaler_adapter.telemetry import redact
-from autoscaler_adapter.telemetry.timings import rpcs
+from autoscaler_adapter.telemetry.metrics import RPC_DURATION, RPC_ERRORS
 from autoscaler_adapter.util.text import clip, printable
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["CloudProvider"]
@@ -26,17 +26,18 @@ SERVICE_NAME: str = _SERVICE.full_name
 # Enough to name every machine of a full pool. Parsed, a request can take forty times its size.
 MAX_REQUEST_BYTES = 8 * 2**20
 _GRACE = 5.0  # longer than any call waits
+_ERROR_CODES = (*Code.__members__, "UNAVAILABLE", "INTERNAL")
 
 log = structlog.get_logger()
 
 
 class Server:
     def __init__(self, config: Config, provider: Provider, access: Access, tls: Tls | None) -> None:
-        options = {
-            "grpc.so_reuseport": 0,  # or a second process would silently share the port
-            "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
-        }
-        self._server = grpc.aio.server(options=list(options.items()))
+        options = [
+            ("grpc.so_reuseport", 0),  # or a second process would silently share the port
+            ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+        ]
+        self._server = grpc.aio.server(options=options)
         self._health = health.aio.HealthServicer()
         handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             method.name: grpc.unary_unary_rpc_method_handler(
@@ -64,24 +65,22 @@ class Server:
                 port = self._server.add_insecure_port(wanted)
         except RuntimeError:
             hint = "stop what listens there, or change grpc.address"
-            raise AdapterError(f"cannot listen on {wanted}; {hint}") from None
+            raise AdapterError(f"cannot listen on {wanted}", hint) from None
         self.address = f"{wanted.rpartition(':')[0]}:{port}"
 
     async def start(self) -> None:
-        await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
+        await self.set_health(serving=False)
         await self._server.start()
 
-    async def mark_serving(self) -> None:
-        await self._set_health(health_pb2.HealthCheckResponse.SERVING)
+    async def set_health(self, *, serving: bool) -> None:
+        states = health_pb2.HealthCheckResponse
+        for service in ("", SERVICE_NAME):
+            await self._health.set(service, states.SERVING if serving else states.NOT_SERVING)
 
     async def stop(self) -> None:
         """Refuse new calls, and let those in flight end."""
         await self._health.enter_graceful_shutdown()
         await self._server.stop(_GRACE)
-
-    async def _set_health(self, status: Any) -> None:
-        for service in ("", SERVICE_NAME):
-            await self._health.set(service, status)
 
 
 def _guard(servicer: object, service: Any, access: Access) -> None:
@@ -94,7 +93,8 @@ def _answering(
 ) -> Callable[[bytes, Context], Awaitable[bytes]]:
     """The one place where a call's failure becomes a status, and where it is timed."""
     parse = request_type.FromString
-    timings = rpcs[method.__name__]
+    observe = RPC_DURATION.labels(method.__name__).observe
+    errors = {code: RPC_ERRORS.labels(method.__name__, code) for code in _ERROR_CODES}
 
     async def answer(request: bytes, context: Context) -> bytes:
         begun_at = perf_counter()
@@ -110,8 +110,8 @@ def _answering(
             log.exception("a call crashed", method=method.__name__)
             code, message = grpc.StatusCode.INTERNAL, "a bug in the adapter; its log has the trace"
         finally:
-            timings.observe(perf_counter() - begun_at)
-        timings.errors[code.name] += 1
+            observe(perf_counter() - begun_at)
+        errors[code.name].inc()
         return await context.abort(code, clip(printable(redact(message))))
 
     return answer

@@ -19,6 +19,7 @@ from autoscaler_adapter.config.live import not_applied
 from autoscaler_adapter.config.problems import Problem
 from autoscaler_adapter.config.watch import Watch
 from autoscaler_adapter.core.model.conditions import Condition
+from autoscaler_adapter.core.model.errors import AdapterError
 
 _T = TypeVar("_T")
 _PEM = serialization.Encoding.PEM
@@ -29,7 +30,7 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True, slots=True)
 class Certificates:
-    """Written out anew from what was parsed, so that gRPC gets exactly what was checked."""
+    """Encoded again after parsing, so that gRPC gets exactly what was checked."""
 
     chain: bytes
     key: bytes = field(repr=False)
@@ -48,11 +49,10 @@ class Tls:
         self._config, self._tls, self._show = config, tls, show
         self._watch = Watch(*_paths(tls))
         self._served = read_certificates(config, tls)
-        self._handed_over = self._served
         # gRPC holds no reference to this object, so it must live as long as the server.
         self.credentials = grpc.dynamic_ssl_server_credentials(
             self._served.for_grpc(),
-            self._before_handshake,  # type: ignore[arg-type]  # the stubs leave out None
+            lambda: self._served.for_grpc(),  # noqa: PLW0108 - read again at each handshake
             require_client_authentication=True,
         )
         show((), self._served.end_at)
@@ -82,43 +82,35 @@ class Tls:
                     log.info("reloaded the certificates")
             self._show(problems, self._served.end_at)
 
-    def _before_handshake(self) -> grpc.ServerCertificateConfiguration | None:
-        """Called on a thread of gRPC's. None keeps what it has."""
-        served = self._served
-        if served is self._handed_over:
-            return None
-        self._handed_over = served
-        return served.for_grpc()
-
 
 def read_certificates(config: Config, tls: TlsConfig) -> Certificates:
     """Raise ConfigError unless the three files can be served together."""
     problems = []
 
-    def complain(name: str, message: str) -> None:
+    def complain(name: str, cause: str, hint: str) -> None:
         keys = ("grpc", "tls", name)
-        problems.append(Problem(config.document.locate(keys)[0].line, keys, message))
+        problems.append(Problem(config.document.locate(keys)[0].line, keys, cause, hint))
 
     def read(name: str, path: Path, parse: Callable[[bytes], _T]) -> _T | None:
         try:
             with path.open("rb") as stream:
                 data = stream.read(_MAX_FILE_BYTES + 1)
             if len(data) > _MAX_FILE_BYTES:
-                raise ValueError("is larger than 1 MiB; is it the right file?")
+                raise AdapterError("is larger than 1 MiB", "is it the right file?")
             return parse(data)
         except OSError as error:
-            complain(name, f"cannot read {path} ({error.strerror}); check its path and its mode")
-        except ValueError as error:
-            complain(name, f"{path} {error}")
+            complain(name, f"cannot read {path} ({error.strerror})", "check its path and its mode")
+        except AdapterError as error:
+            complain(name, f"{path} {error.cause}", error.hint)
         return None
 
     chain = read("cert", tls.cert, _certificates)
     key = read("key", tls.key, _private_key)
     authorities = read("clientCA", tls.client_ca, _certificates)
     if chain and key and chain[0].public_key() != key.public_key():
-        complain("key", f"{tls.key} is not the key of {tls.cert}; give the pair that was issued")
+        complain("key", f"{tls.key} is not the key of {tls.cert}", "give the pair that was issued")
     if chain and _end(chain[0]) < time.time():
-        complain("cert", f"{tls.cert} expired on {chain[0].not_valid_after_utc:%F}; renew it")
+        complain("cert", f"{tls.cert} expired on {chain[0].not_valid_after_utc:%F}", "renew it")
     if problems or not (chain and key and authorities):
         raise ConfigError(config.path, problems)
     return Certificates(
@@ -141,14 +133,14 @@ def _end(certificate: x509.Certificate) -> float:
 
 
 def _certificates(data: bytes) -> list[x509.Certificate]:
-    # The parser passes over a last block that has no end.
+    # The parser silently skips a last block that has no END line.
     if data.count(b"-----BEGIN") != data.count(b"-----END"):
-        raise ValueError("is cut short; write the whole file")
+        raise AdapterError("is cut short", "write the whole file")
     try:
         certificates = x509.load_pem_x509_certificates(data)
         certificates[0].public_key()
     except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
-        raise ValueError("holds no readable certificate; give one in PEM form") from None
+        raise AdapterError("holds no readable certificate", "give one in PEM form") from None
     return certificates
 
 
@@ -156,12 +148,14 @@ def _private_key(data: bytes) -> rsa.RSAPrivateKey | ec.EllipticCurvePrivateKey:
     try:
         key = serialization.load_pem_private_key(data, password=None)
     except TypeError:
-        raise ValueError("has a passphrase; remove it with `openssl pkey`") from None
+        raise AdapterError("has a passphrase", "remove it with `openssl pkey`") from None
     except (ValueError, UnsupportedAlgorithm):
-        raise ValueError("holds no readable private key; give a whole one in PEM form") from None
+        raise AdapterError(
+            "holds no readable private key", "give a whole one in PEM form"
+        ) from None
     if isinstance(key, rsa.RSAPrivateKey) or (
         isinstance(key, ec.EllipticCurvePrivateKey)
         and isinstance(key.curve, ec.SECP256R1 | ec.SECP384R1)
     ):
         return key
-    raise ValueError("is a kind of key that not every client takes; use RSA, P-256 or P-384")
+    raise AdapterError("is a kind of key that not every client takes", "use RSA, P-256 or P-384")

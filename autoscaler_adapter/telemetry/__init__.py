@@ -1,4 +1,4 @@
-"""Logs, and the timings behind the metrics."""
+"""What the process tells about itself: its log, with secrets redacted, and its metrics."""
 
 from autoscaler_adapter.telemetry.logs import (
     MASK,

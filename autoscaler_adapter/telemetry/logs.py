@@ -1,4 +1,4 @@
-"""Logs, and the masking of secrets in all text that leaves the process."""
+"""Logs, and the redaction of secrets in all text that leaves the process."""
 
 import json
 import logging
@@ -12,7 +12,7 @@ from structlog.typing import EventDict, Processor, WrappedLogger
 from autoscaler_adapter.util.text import printable
 
 MASK = "***"
-# Masking "1" or "no" wherever it occurs would garble every message, and protect nothing.
+# Redacting "1" or "no" wherever it occurs would garble every message, and protect nothing.
 _SHORTEST_SECRET = 4
 
 _secrets: tuple[str, ...] = ()
@@ -20,7 +20,7 @@ _adding = threading.Lock()  # a reload parses in a thread
 
 
 def register_secret(secret: str) -> None:
-    """Mask `secret` from now on, also line by line and as JSON, Python and URLs spell it."""
+    """Redact `secret` from now on, also line by line and as JSON, Python and URLs spell it."""
     global _secrets  # noqa: PLW0603 - one list for the process, as there is one log
     forms = {secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], unquote(secret)}
     forms |= {quote(secret, safe="", errors="replace"), *map(str.strip, secret.splitlines())}
@@ -36,7 +36,7 @@ def redact(text: str) -> str:
 
 
 def redact_tail(text: str) -> str:
-    """Mask text that has lost its start, and so may begin in the middle of a secret."""
+    """Redact text that has lost its start, and so may begin in the middle of a secret."""
     rest = 0
     for secret in _secrets:
         at = -1
@@ -76,7 +76,7 @@ def configure_logging(level: int = logging.INFO) -> None:
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
         cache_logger_on_first_use=True,
     )
-    # Libraries log through the standard module, and their lines need masking too.
+    # Libraries log through the standard module, and their lines need redacting too.
     handler = logging.StreamHandler()
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(

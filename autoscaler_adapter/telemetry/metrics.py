@@ -4,6 +4,8 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
+from autoscaler_adapter.core.model.errors import ErrorKind
+
 NAMESPACE = "autoscaler_adapter"
 REGISTRY = CollectorRegistry()
 
@@ -33,3 +35,14 @@ START_DURATION = _histogram(
 RPC_ERRORS = _counter("rpc_errors", "Calls that were not answered with OK.", ["method", "code"])
 DRIVER_ERRORS = _counter("driver_errors", "Backend calls that failed.", ["pool", "verb", "kind"])
 START_FAILURES = _counter("machine_failures", "Machines that never came up.", ["pool", "kind"])
+
+
+def start_at_zero(pool: str, verbs: list[str]) -> None:
+    """Create a pool's series, since `increase()` misses the event that a series begins with."""
+    START_DURATION.labels(pool)
+    for verb in verbs:
+        DRIVER_DURATION.labels(pool, verb)
+    for kind in ErrorKind:
+        START_FAILURES.labels(pool, kind)
+        for verb in verbs:
+            DRIVER_ERRORS.labels(pool, verb, kind)

@@ -85,7 +85,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: The pool {{ $labels.pool }} has {{ $labels.type }}, which will not mend itself.
+          summary: The pool {{ $labels.pool }} has {{ $labels.type }}, which will not clear by itself.
           runbook_url: docs/runbook.md#{{ $labels.type | toLower }}
 
       - alert: AutoscalerAdapterPoolCondition

@@ -3,11 +3,19 @@
 import re
 
 import yaml
+from prometheus_client import Counter, Histogram
 
 from autoscaler_adapter.core.model.conditions import ConditionType
-from autoscaler_adapter.http.families import FAMILIES, PREFIX
+from autoscaler_adapter.http.metrics import GAUGES
+from autoscaler_adapter.telemetry import metrics
 from tests.support.prometheus import MONITORING, promtool
 
+PREFIX = "autoscaler_adapter_"
+FAMILIES = {name: tuple(labels) for name, (_, *labels) in GAUGES.items()} | {
+    each._name.removeprefix(PREFIX) + "_total" * isinstance(each, Counter): each._labelnames
+    for each in vars(metrics).values()
+    if isinstance(each, Counter | Histogram)
+}
 ROOT = MONITORING.parents[1]
 RULES = (MONITORING / "alerts.yaml").read_text()
 ALERTS = [rule for rule in yaml.safe_load(RULES)["groups"][0]["rules"] if "alert" in rule]
@@ -46,7 +54,7 @@ def test_rules_and_dashboard_name_only_metrics_and_conditions_that_exist():
 def test_the_docs_list_exactly_the_metrics_and_the_alerts():
     rows = dict(re.findall(r"^\| `([a-z_]+)` \|(.*?)\|", PAGE, re.MULTILINE))
     documented = {name: tuple(re.findall(r"\w+", labels)) for name, labels in rows.items()}
-    assert documented == {name: labels for name, (_, labels, _) in FAMILIES.items()}
+    assert documented == FAMILIES
     rows = re.findall(r"^\| `([A-Z]\w+)` \| (\w+)", PAGE, re.MULTILINE)
     assert {"AutoscalerAdapter" + name: severity for name, severity in rows} == {
         alert["alert"]: alert["labels"]["severity"] for alert in ALERTS

@@ -9,7 +9,6 @@ import grpc
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from autoscaler_adapter.http.families import PREFIX
 from tests.support.adapter import Adapter, status_of
 from tests.support.certificates import authority, mount, tls_section
 from tests.support.mongo import ReplicaSet
@@ -17,6 +16,7 @@ from tests.support.process import listening
 from tests.support.prometheus import MONITORING, Prometheus, get, promtool
 from tests.support.waiting import until
 
+PREFIX = "autoscaler_adapter_"
 CA = authority()
 CLIENT = CA.issue("cluster-autoscaler", days=3)
 POOLS = {
@@ -130,6 +130,10 @@ def test_work_is_counted_once_by_the_replica_that_did_it(site):
 
 def test_promtool_finds_no_fault_with_the_names(site):
     promtool("check", "metrics", text=get(site.leader.http_address, "/metrics")[1])
+
+
+def test_no_series_tells_when_another_was_created(site):
+    assert "_created" not in get(site.leader.http_address, "/metrics")[1]
 
 
 def test_every_query_of_the_dashboard_returns_data(site):
