@@ -1,4 +1,8 @@
-"""Everything that is stored, behind one object. No other package knows of MongoDB."""
+"""Everything that is stored, behind one object. No other package knows of MongoDB.
+
+Reads come from a snapshot in memory (`cache`), which `follow` keeps current. Every change goes
+through `writer`, and is one transaction (`commit`). `schema` is the stored format.
+"""
 
 import asyncio
 import time
@@ -12,7 +16,8 @@ from autoscaler_adapter.store.cache import Cache
 from autoscaler_adapter.store.database import TIMEOUT, Database, within
 from autoscaler_adapter.store.follow import follow
 from autoscaler_adapter.store.lease import Lease, LeaseLostError, lease_holder
-from autoscaler_adapter.store.schema import REPLICAS, stored_at
+from autoscaler_adapter.store.schema.codec import stored_at
+from autoscaler_adapter.store.schema.replica import REPLICA
 from autoscaler_adapter.store.tasks import Tasks
 from autoscaler_adapter.store.writer import Request, Writer
 
@@ -92,7 +97,7 @@ class Store:
         return await lease_holder(self._database)
 
     async def report(self, replica: Replica, timeout: float = TIMEOUT) -> None:
-        document = REPLICAS.encode([replica])[0] | {"storedAt": stored_at(time.time())}
+        document = REPLICA.document(replica) | {"storedAt": stored_at(time.time())}
         with within(timeout):
             key = {"_id": self._database.key(replica.name)}
             await self._database.replicas.replace_one(key, document, upsert=True)
@@ -100,7 +105,7 @@ class Store:
     async def replicas(self) -> list[Replica]:
         with within(TIMEOUT):
             found = await self._database.replicas.find({"_id": self._database.keys}).to_list(None)
-        return REPLICAS.decode(found)
+        return REPLICA.read_all(found)
 
     async def close(self) -> None:
         await self._tasks.drain(_CLOSING_GRACE)

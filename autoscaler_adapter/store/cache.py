@@ -4,12 +4,11 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 
 from autoscaler_adapter.core.model.errors import UnavailableError
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.store.database import TIMEOUT, Database, Session, within
-from autoscaler_adapter.store.schema import Head, descends_from, head_of, read_pool
+from autoscaler_adapter.store.schema.pool import Head, descends_from, head_of, read_pool
 from autoscaler_adapter.store.tasks import Tasks
 
 _PARALLEL_LOADS = 4
@@ -45,7 +44,7 @@ class Cache:
             listener(name)
 
     async def sync(self, timeout: float, *, everything: bool = False) -> None:
-        """Load the pools that differ in any way, since a restore lowers revisions."""
+        """Load each pool whose head differs from ours, even if it is older, as after a restore."""
         try:
             # PyMongo's own limit does not end the wait for one of Motor's threads.
             async with asyncio.timeout(timeout):
@@ -78,39 +77,39 @@ class Cache:
         async def work() -> None:
             async with self.locks[name]:
                 if whole or stamp not in self.get(name).stamps[:1]:
-                    async with self._loads:  # its time starts with its turn
+                    async with self._loads:  # the timeout starts after this wait
                         await self.load(name, time.monotonic() + TIMEOUT, whole=whole)
 
         return self._tasks.start(work())
 
     async def load(self, name: str, deadline: float, *, whole: bool = False) -> None:
-        """Read what has changed, if that can be told, or else all of it. Hold the pool's lock."""
+        """Read what has changed, or else the whole pool. The caller holds the pool's lock."""
         base = None if whole else self.pools.get(name)
-        read = partial(self._read, name, base, self.heads.get(name))
-        pool, head = await self._database.transact(deadline, read)
+        async with self._database.transaction(deadline) as session:
+            pool, head = await self._read(name, base, session)
         if base is None or pool is not base:
             self.publish(name, pool, head)
 
-    def _read(
-        self, name: str, base: Pool | None, known: Head | None, session: Session
+    async def _read(
+        self, name: str, base: Pool | None, session: Session
     ) -> tuple[Pool | None, Head | None]:
-        stored, key = self._database.blocking, {"_id": self._database.key(name)}
-        document = stored.pools.find_one(key, session=session)
+        database = self._database
+        document = await database.pools.find_one({"_id": database.key(name)}, session=session)
         head = head_of(document) if document else None
 
-        def on_top_of(pool: Pool, **only: object) -> Pool | None:
-            scope = {"cluster": self._database.cluster, "pool": name, **only}
-            machines, gone = (
-                records.find(scope, session=session, batch_size=_BATCH).to_list()
-                for records in (stored.machines, stored.gone)
-            )
+        async def on_top_of(pool: Pool, **only: object) -> Pool | None:
+            scope = {"cluster": database.cluster, "pool": name, **only}
+            machines, gone = [
+                await records.find(scope, session=session, batch_size=_BATCH).to_list(None)
+                for records in (database.machines, database.tombstones)
+            ]
             return read_pool(pool, document, machines, gone) if document or machines else None
 
         if base and document:
-            if head == known:
+            if head == self.heads.get(name):
                 return base, head
-            if descends_from(document, base):
-                caught_up = on_top_of(base, revision={"$gt": base.revision})
+            if not base.corruption and descends_from(document, base):
+                caught_up = await on_top_of(base, revision={"$gt": base.revision})
                 if caught_up and not caught_up.corruption:
                     return caught_up, head
-        return on_top_of(Pool(name)), head
+        return await on_top_of(Pool(name)), head

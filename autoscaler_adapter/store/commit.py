@@ -9,15 +9,9 @@ from pymongo.errors import DuplicateKeyError
 from autoscaler_adapter.core.model.history import Step
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.store import history
-from autoscaler_adapter.store.database import Database, Document, Session
-from autoscaler_adapter.store.schema import (
-    GONE,
-    MACHINES,
-    Head,
-    head_of,
-    pool_document,
-    stored_at,
-)
+from autoscaler_adapter.store.database import Database, Session
+from autoscaler_adapter.store.schema.codec import Document, stored_at
+from autoscaler_adapter.store.schema.pool import MACHINE, TOMBSTONE, Head, head_of, pool_document
 
 
 class StaleError(Exception):
@@ -42,38 +36,38 @@ class Commit:
         return bool(effects) and effects[-1].erases
 
 
-def write(database: Database, session: Session, commit: Commit) -> None:
-    _write_pool(database, session, commit)
-    _write_machines(database, session, commit)
+async def write(database: Database, session: Session, commit: Commit) -> None:
+    await _write_pool(database, session, commit)
+    await _write_machines(database, session, commit)
     if commit.steps:
         entries = [step.entry for step in commit.steps]
-        history.append(database, session, commit.pool, entries, commit.id)
+        await history.append(database, session, commit.pool, entries, commit.id)
 
 
-def _write_pool(database: Database, session: Session, commit: Commit) -> None:
+async def _write_pool(database: Database, session: Session, commit: Commit) -> None:
     """Every writer changes this document, so of two that start from one state, one fails."""
-    pools, key = database.blocking.pools, {"_id": database.key(commit.pool.name)}
+    pools, key = database.pools, {"_id": database.key(commit.pool.name)}
     if not commit.moves:
-        stored = pools.find_one(key, ["revision", "stamp"], session=session)
+        stored = await pools.find_one(key, ["revision", "stamp"], session=session)
         if (head_of(stored) if stored else None) != commit.expected:
             raise StaleError
         return
     document = key | pool_document(database.cluster, commit.pool)
     if commit.expected is None:
         try:
-            pools.insert_one(document, session=session)
+            await pools.insert_one(document, session=session)
         except DuplicateKeyError:
             raise StaleError from None
     else:
         revision, stamp = commit.expected
         unchanged = key | {"revision": {"$eq": revision}, "stamp": {"$eq": stamp}}
-        if not pools.replace_one(unchanged, document, session=session).matched_count:
+        if not (await pools.replace_one(unchanged, document, session=session)).matched_count:
             raise StaleError
     if commit.erases:
-        pools.delete_one(key, session=session)
+        await pools.delete_one(key, session=session)
 
 
-def _write_machines(database: Database, session: Session, commit: Commit) -> None:
+async def _write_machines(database: Database, session: Session, commit: Commit) -> None:
     pool, changes = commit.pool, [step.change for step in commit.steps]
     scope = {"cluster": database.cluster, "pool": pool.name}
 
@@ -81,20 +75,21 @@ def _write_machines(database: Database, session: Session, commit: Commit) -> Non
         whole = {**scope, "revision": pool.revision, "providerID": "", **document, **more}
         return ReplaceOne({"_id": database.key(pool.name, document["name"])}, whole, upsert=True)
 
-    gone = [record for change in changes for record in change.removed]
+    removed = [tombstone for change in changes for tombstone in change.removed]
     put = dict.fromkeys(machine.name for change in changes for machine in change.put)
     live = [pool.machines.by_name[name] for name in put if name in pool.machines.by_name]
 
     writes: list[DeleteMany | ReplaceOne[Document]] = []
     if any(change.rewrite for change in changes):
         writes.append(DeleteMany(scope))
-    elif gone:
-        writes.append(DeleteMany({"_id": {"$in": [database.key(pool.name, g.name) for g in gone]}}))
-    writes += map(upsert, MACHINES.encode(live))
+    elif removed:
+        keys = [database.key(pool.name, tombstone.name) for tombstone in removed]
+        writes.append(DeleteMany({"_id": {"$in": keys}}))
+    writes += map(upsert, map(MACHINE.document, live))
     if writes:
-        database.blocking.machines.bulk_write(writes, session=session)
+        await database.machines.bulk_write(writes, session=session)
     if commit.erases:
-        database.blocking.gone.delete_many(scope, session=session)
-    elif gone:
-        remembered = [upsert(d, storedAt=stored_at(d["at"])) for d in GONE.encode(gone)]
-        database.blocking.gone.bulk_write(remembered, session=session)
+        await database.tombstones.delete_many(scope, session=session)
+    elif removed:
+        tombstones = [upsert(TOMBSTONE.document(t), storedAt=stored_at(t.at)) for t in removed]
+        await database.tombstones.bulk_write(tombstones, session=session)

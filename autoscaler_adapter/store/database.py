@@ -1,46 +1,35 @@
 """The connection to MongoDB: collections, deadlines and transactions."""
 
 import asyncio
-import atexit
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import pymongo
 import structlog
-from motor.motor_asyncio import AsyncIOMotorClient
+from motor.motor_asyncio import AsyncIOMotorClient, AsyncIOMotorClientSession
 from pymongo import IndexModel, ReadPreference, WriteConcern
-from pymongo.client_session import ClientSession
 from pymongo.errors import PyMongoError
 from pymongo.read_concern import ReadConcern
-from pymongo.synchronous import monitor
 
 from autoscaler_adapter.core.model.errors import AdapterError, UnavailableError
 from autoscaler_adapter.core.model.index import REMEMBERED_FOR
+from autoscaler_adapter.store.schema.codec import Document
 from autoscaler_adapter.telemetry import redact
 from autoscaler_adapter.util.text import clip
 
-Document = dict[str, Any]
-Session = ClientSession
-_T = TypeVar("_T")
+Session = AsyncIOMotorClientSession
 
 TIMEOUT = 10.0
 """For work that no caller is waiting on."""
 
 _HISTORY_KEPT = 90 * 24 * 3600
-_TRANSACTIONS_AT_ONCE = 32
+_TRANSACTIONS_AT_ONCE = 32  # half of Motor's threads, so that a renewal of the lease finds one
 _CLEANUP_TIMEOUT = 1.0
 # A live replica is between two statements of a transaction for milliseconds.
 _ORPHANED_AFTER = 1.0
 
 log = structlog.get_logger()
-
-# At exit PyMongo waits for daemon threads that only sleep, which adds half a second to a command.
-if _wait_for_monitors := getattr(monitor, "_shutdown_resources", None):
-    atexit.unregister(_wait_for_monitors)
 
 
 @contextmanager
@@ -81,11 +70,10 @@ class Database:
             raise AdapterError(
                 f"cannot use mongo.uri ({redact(str(error))})", "correct it"
             ) from None
-        self.blocking: pymongo.database.Database[Document] = self.root.delegate
-        self._threads = ThreadPoolExecutor(_TRANSACTIONS_AT_ONCE, "transaction")
+        self._transactions = asyncio.Semaphore(_TRANSACTIONS_AT_ONCE)
         self.pools = self.root.pools
         self.machines = self.root.machines
-        self.gone = self.root.gone
+        self.tombstones = self.root.gone
         self.history = self.root.history
         self.leases = self.root.leases
         self.replicas = self.root.replicas
@@ -117,7 +105,7 @@ class Database:
         by_revision = IndexModel(["cluster", "pool", "revision"])
         with within(TIMEOUT):
             await self.machines.create_indexes([by_revision])
-            await self.gone.create_indexes([by_revision, _expiry(REMEMBERED_FOR)])
+            await self.tombstones.create_indexes([by_revision, _expiry(REMEMBERED_FOR)])
             await self.replicas.create_indexes([_expiry(REMEMBERED_FOR)])
             await self.history.create_indexes(
                 [
@@ -127,37 +115,32 @@ class Database:
                 ]
             )
 
-    async def transact(self, deadline: float, body: Callable[[Session], _T]) -> _T:
+    @asynccontextmanager
+    async def transaction(self, deadline: float) -> AsyncIterator[Session]:
         """One attempt at a transaction. If it raises, it may yet have committed.
 
-        `body` runs on a thread and uses `blocking`. Awaiting Motor for each statement would add a
-        trip to its threads each time, and hold the locks for as long as the event loop is busy.
+        Use it only under `Tasks`: cancelling an await does not stop Motor's thread.
         """
-        run = partial(self._transact, deadline, body)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, run)
-
-    def _transact(self, deadline: float, body: Callable[[Session], _T]) -> _T:
-        client = self.blocking.client
-        with within(deadline - time.monotonic()):
-            session = client.start_session()
-        in_doubt = False
-        try:
+        async with self._transactions:
             with within(deadline - time.monotonic()):
-                session.start_transaction(
-                    ReadConcern("snapshot"), WriteConcern("majority"), ReadPreference.PRIMARY
-                )
-                result = body(session)
-                in_doubt = True
-                session.commit_transaction()
-                in_doubt = False
-                return result
-        finally:
-            # With time of its own: under an expired deadline no abort is sent, and the locks stay.
-            if in_doubt:  # once it has tried to commit, PyMongo no longer aborts
+                session = await self._client.start_session()
+            in_doubt = False
+            try:
+                with within(deadline - time.monotonic()):
+                    session.start_transaction(
+                        ReadConcern("snapshot"), WriteConcern("majority"), ReadPreference.PRIMARY
+                    )
+                    yield session
+                    in_doubt = True
+                    await session.commit_transaction()
+                    in_doubt = False
+            finally:
+                # With time of its own: past the deadline no abort is sent, and the locks stay.
+                if in_doubt:  # once it has tried to commit, PyMongo no longer aborts
+                    with suppress(UnavailableError), within(_CLEANUP_TIMEOUT):
+                        await self._client.admin.command("killSessions", [session.session_id])
                 with suppress(UnavailableError), within(_CLEANUP_TIMEOUT):
-                    client.admin.command("killSessions", [session.session_id])
-            with suppress(UnavailableError), within(_CLEANUP_TIMEOUT):
-                session.end_session()
+                    await session.end_session()
 
     async def end_orphans(self) -> None:
         """Abort the transactions of dead or frozen replicas, whose locks last over a minute.

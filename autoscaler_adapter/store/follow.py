@@ -1,4 +1,4 @@
-"""Keeping the snapshot current without being asked. Events only make it faster."""
+"""Keeps the snapshot current: a change stream for speed, and a periodic sweep to be sure."""
 
 import asyncio
 import time
@@ -9,7 +9,8 @@ import structlog
 
 from autoscaler_adapter.core.model.errors import UnavailableError
 from autoscaler_adapter.store.cache import Cache
-from autoscaler_adapter.store.database import TIMEOUT, Database, Document, within
+from autoscaler_adapter.store.database import TIMEOUT, Database, within
+from autoscaler_adapter.store.schema.codec import Document
 from autoscaler_adapter.util.backoff import Backoff
 
 _BACKOFF = Backoff(first=0.1, longest=2)
@@ -21,7 +22,7 @@ log = structlog.get_logger()
 
 
 async def follow(database: Database, cache: Cache, lease_freed: Callable[[], None]) -> None:
-    """Run until cancelled. After any surprise, start over from a full load."""
+    """Run until cancelled. After an error or an edit by hand, start over from a full load."""
     failures, told = 0, ""
 
     def in_touch() -> None:

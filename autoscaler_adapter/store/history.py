@@ -2,42 +2,42 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import replace
 
 from pymongo import InsertOne, UpdateOne
 
 from autoscaler_adapter.core.model.history import Entry, Outcome
 from autoscaler_adapter.core.model.machine import parse_pending_id
 from autoscaler_adapter.core.model.pool import Pool
-from autoscaler_adapter.store.database import TIMEOUT, Database, Document, Session, within
-from autoscaler_adapter.store.schema import ENTRIES, stored_at
+from autoscaler_adapter.store.database import TIMEOUT, Database, Session, within
+from autoscaler_adapter.store.schema.codec import Document, stored_at
+from autoscaler_adapter.store.schema.history import ENTRY
 from autoscaler_adapter.telemetry import redact
 
 
-def append(
+async def append(
     database: Database, session: Session, pool: Pool, entries: Sequence[Entry], commit: str
 ) -> None:
-    """Entries that changed nothing are folded, for as long as the pool's totals stay the same."""
+    """An entry that changed nothing is stored once, and counts its repeats."""
     writes: list[InsertOne[Document] | UpdateOne] = []
     applied = 0
-    for order, (entry, document) in enumerate(zip(entries, ENTRIES.encode(entries), strict=True)):
-        document |= {"cluster": database.cluster, "revision": pool.revision, "order": order}
+    for order, entry in enumerate(entries):
+        document = ENTRY.document(entry) | {"cluster": database.cluster}
         document["detail"] = redact(entry.detail)  # a refusal quotes its request
-        document["storedAt"] = stored_at(entry.at)
+        timeless = document | {"at": 0}
+        document |= {"revision": pool.revision, "order": order, "storedAt": stored_at(entry.at)}
         if entry.outcome is Outcome.APPLIED:
             writes.append(InsertOne({"_id": f"{commit}.{applied}", **document}))
             applied += 1
         else:
-            alike = f"{database.cluster} {replace(entry, at=0)}"
-            fold = {"_id": hashlib.sha256(alike.encode()).hexdigest()}
-            writes.append(UpdateOne(fold, {"$set": document, "$inc": {"repeats": 1}}, upsert=True))
-    database.blocking.history.bulk_write(writes, session=session)
+            key = {"_id": hashlib.sha256(str(timeless).encode()).hexdigest()}
+            writes.append(UpdateOne(key, {"$set": document, "$inc": {"repeats": 1}}, upsert=True))
+    await database.history.bulk_write(writes, session=session)
 
 
-def committed(database: Database, session: Session, commits: Sequence[str]) -> str | None:
+async def committed(database: Database, session: Session, commits: Sequence[str]) -> str | None:
     """Which of these commits took place. At most one can have."""
     first_entries = [f"{commit}.0" for commit in commits]
-    found = database.blocking.history.find_one({"_id": {"$in": first_entries}}, [], session=session)
+    found = await database.history.find_one({"_id": {"$in": first_entries}}, [], session=session)
     return found["_id"].removesuffix(".0") if found else None
 
 
@@ -54,7 +54,7 @@ async def search(
             query["storedAt"] = {"$gte": stored_at(max(since, 0))}
         newest_first = [("storedAt", -1), ("revision", -1), ("order", -1)]
         found = await database.history.find(query).sort(newest_first).limit(limit).to_list(None)
-    return ENTRIES.decode(found[::-1])
+    return ENTRY.read_all(found[::-1])
 
 
 async def _names_of(database: Database, scope: Document, alias: str) -> list[str]:

@@ -9,7 +9,8 @@ from contextlib import asynccontextmanager, suppress
 from pymongo.errors import DuplicateKeyError
 
 from autoscaler_adapter.core.model.errors import AdapterError
-from autoscaler_adapter.store.database import TIMEOUT, Database, Document, Session, within
+from autoscaler_adapter.store.database import TIMEOUT, Database, Session, within
+from autoscaler_adapter.store.schema.codec import Document
 
 # Judged by the server's clock, so that the replicas' clocks need not agree.
 _LIVE: Document = {"$gt": [{"$add": ["$renewedAt", "$durationMs"]}, "$$NOW"]}
@@ -32,7 +33,7 @@ class Lease:
         self._held_until = 0.0
         self._timeout = min(duration / 3, TIMEOUT)
         self._lost = asyncio.Event()
-        self._line, self._writing = asyncio.Lock(), asyncio.Lock()
+        self._queue, self._writing = asyncio.Lock(), asyncio.Lock()
 
     @property
     def remaining(self) -> float:
@@ -77,20 +78,20 @@ class Lease:
     async def turn(self) -> AsyncIterator[None]:
         """Hold it for the whole of a fenced transaction: any two that overlap would conflict.
 
-        A renewal skips the line, so it waits for one transaction at most.
+        A renewal skips the queue, so it waits for one transaction at most.
         """
-        async with self._line, self._writing:
+        async with self._queue, self._writing:
             try:
                 yield
             except LeaseLostError:
                 self._lost.set()
                 raise
 
-    def fence(self, session: Session) -> None:
+    async def fence(self, session: Session) -> None:
         """Make a transaction conflict with any takeover. A read would not."""
         self.require()
-        leases, update = self._database.blocking.leases, {"$inc": {"writes": 1}}
-        if not leases.update_one(self._ours, update, session=session).matched_count:
+        leases, update = self._database.leases, {"$inc": {"writes": 1}}
+        if not (await leases.update_one(self._ours, update, session=session)).matched_count:
             raise LeaseLostError
         self.require()
 
@@ -104,7 +105,7 @@ class Lease:
                     await self._database.leases.update_one(self._ours, free)
 
     async def _extend(self, match: Document, update: Document, timeout: float) -> bool:
-        # Counted from before it is sent, our term ends before the server thinks so.
+        # Counting from before the request makes our term end no later than the server's.
         sent_at = time.monotonic()
         with within(timeout):
             renewed = {**update, "$currentDate": {"renewedAt": True}}

@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import structlog
 
@@ -63,7 +62,7 @@ class Writer:
     async def write(self, pool: str, request: Request) -> Verdict:
         if pool not in self._queues:
             self._queues[pool] = deque()
-            self._tasks.start(self._work_off(pool))
+            self._tasks.start(self._drain(pool))
         self._queues[pool].append(request)
         try:
             # A caller that leaves cancels only its answer, never a transaction.
@@ -76,7 +75,7 @@ class Writer:
             raise verdict.refusal
         return verdict
 
-    async def _work_off(self, pool: str) -> None:
+    async def _drain(self, pool: str) -> None:
         queue = self._queues[pool]
         try:
             while queue:
@@ -121,10 +120,9 @@ class Writer:
         # The reconciler looks again at every change, so its "nothing to do" needs no check.
         if not in_doubt and not commit.steps and all(r.fence for r in attempt.verdicts):
             return attempt
-        async with attempt.fence.turn() if attempt.fence else nullcontext():
-            earlier = await self._database.transact(
-                deadline, partial(self._send, attempt, in_doubt)
-            )
+        turn = attempt.fence.turn() if attempt.fence else nullcontext()
+        async with turn, self._database.transaction(deadline) as session:
+            earlier = await self._send(attempt, in_doubt, session)
         if earlier:
             await self._cache.load(pool, deadline)
             return in_doubt[earlier]
@@ -134,17 +132,17 @@ class Writer:
             self._cache.publish(pool, commit.pool, (commit.pool.revision, commit.id))
         return attempt
 
-    def _send(
+    async def _send(
         self, attempt: _Attempt, in_doubt: dict[str, _Attempt], session: Session
     ) -> str | None:
         """Write `attempt`, or return the id of an earlier one that turns out to have committed."""
         commit = attempt.commit
         # In the same snapshot as the write below, which an earlier attempt conflicts with.
-        if in_doubt and (earlier := history.committed(self._database, session, [*in_doubt])):
+        if in_doubt and (earlier := await history.committed(self._database, session, [*in_doubt])):
             return earlier
-        write(self._database, session, commit)
+        await write(self._database, session, commit)
         if attempt.fence:
-            attempt.fence.fence(session)
+            await attempt.fence.fence(session)
         if commit.moves and commit.steps:
             in_doubt[commit.id] = attempt
         return None
@@ -172,7 +170,7 @@ class Writer:
                 await asyncio.sleep(0)  # let reads through
         steps = [step for verdict in verdicts.values() for step in verdict.steps]
         commit_id = secrets.token_hex(12)
-        # Moving the pool on also shuts out an earlier attempt that is still on its way.
+        # A new revision also makes an earlier attempt fail, if it is still on its way.
         if any(step.change.has_effect for step in steps) or (settle_doubt and not base.corruption):
             stamps = (commit_id, *pool.stamps)[:_STAMPS_KEPT]
             pool = replace(pool, revision=base.revision + 1, stamps=stamps)

@@ -26,7 +26,7 @@ def dump(db):
 
 
 def hold_listings(adapter, backend):
-    """Keep the reconciler from mending the pool before the test has seen it."""
+    """Keep the reconciler from repairing the pool before the test has seen it."""
     backend.script("list", hold=True)
     adapter.until(lambda: psutil.pid_exists(backend.calls("list")[-1]["pid"]))
 
@@ -125,19 +125,19 @@ def test_an_edit_by_hand_pauses_its_pool_alone_until_it_is_undone(make_adapter, 
         lambda: db.pools.delete_one({"pool": "general"}),
     ]
 
-    def damaged():
+    def corrupt():
         return "ChecksumMismatch" in adapter.groups()["general"].debug
 
     for edit in edits:
         edit()
-        adapter.until(damaged)
+        adapter.until(corrupt)
         wait_listings(adapter, backend, 1)
         refused = status_of(lambda: adapter.delete("general", "scripted://old-2"))
         assert refused is grpc.StatusCode.FAILED_PRECONDITION
         adapter.increase("other", 1)
         db.machines.replace_one({"_id": machine["_id"]}, machine, upsert=True)
         db.pools.replace_one({"_id": pool["_id"]}, pool, upsert=True)
-        adapter.until(lambda: not damaged())
+        adapter.until(lambda: not corrupt())
 
     assert_rebuilt([adapter], backend, ["old-1", "old-2"])
     assert "crashed" not in adapter.log()

@@ -1,7 +1,6 @@
 """What a release stored, every later one must open whole.
 
-Stored fields take their names from the core's values, so a rename there fails here. The cure is a
-migration, never an edit to a fixture. A new field gets a default, and a place in the newest one.
+Never change what a fixture already holds. A new field gets a default, and a place in the newest.
 """
 
 import dataclasses
@@ -18,7 +17,8 @@ from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Sighti
 from autoscaler_adapter.core.model.pool import Change, Group, GroupWrite, PoolStatus
 from autoscaler_adapter.core.model.replica import Replica
 from autoscaler_adapter.store import Store
-from autoscaler_adapter.store.schema import SCHEMA_VERSION
+from autoscaler_adapter.store.schema.codec import INT, TEXT, Field, Record, one_of
+from autoscaler_adapter.store.schema.pool import SCHEMA_VERSION
 from autoscaler_adapter.util.backoff import Retry
 from tests.support.stored import audited
 
@@ -49,7 +49,7 @@ MACHINES = (
     *(Machine(f"is-{phase}", phase, T, T) for phase in Phase),
     *(Machine(f"met-{kind}", Phase.FAILED, T, T, error=Fault(kind, "no")) for kind in ErrorKind),
 )
-GONE = tuple(Tombstone(f"was-{why}", why, T, f"cloud://{why}", f"i-{why}") for why in Reason)
+TOMBSTONES = tuple(Tombstone(f"was-{why}", why, T, f"cloud://{why}", f"i-{why}") for why in Reason)
 STATUS = PoolStatus(
     listed=True,
     paused=True,
@@ -69,9 +69,11 @@ STATUS = PoolStatus(
         problem="suspended",
     ),
 )
-REPLICA = Replica(
-    "replica-1", T, T + 1, T + 2, T + 3, (Condition(ConditionType("Example"), "a message"),)
+CONDITIONS = (
+    Condition(ConditionType("Example"), "a message"),
+    Condition(ConditionType.CONFIG_INVALID, "a cause; in two parts", "a hint; in two parts"),
 )
+REPLICA = Replica("replica-1", T, T + 1, T + 2, T + 3, CONDITIONS)
 
 
 def fixture(version):
@@ -89,7 +91,9 @@ async def opened(mongo, database):
 
 async def write_everything(store):
     await store.write(
-        "general", lambda *_: Change("observe", "all", MACHINES, GONE, STATUS), actor="someone"
+        "general",
+        lambda *_: Change("observe", "all", MACHINES, TOMBSTONES, STATUS),
+        actor="someone",
     )
     lease = store.lease("replica-1", 15.0)
     assert await lease.acquire()
@@ -132,7 +136,7 @@ async def test_what_a_release_stored_opens_whole(mongo, database, version):
         pool = store.pool("general")
         assert pool.corruption is None
         assert set(pool.machines) == set(MACHINES)
-        assert tuple(pool.tombstones.with_name(gone.name, T) for gone in GONE) == GONE
+        assert tuple(pool.tombstones.with_name(t.name, T) for t in TOMBSTONES) == TOMBSTONES
         assert (pool.status, pool.revision, len(pool.stamps)) == (STATUS, 2, 2)
         assert await store.replicas() == [REPLICA]
         assert await store.leader() == "replica-1"
@@ -144,8 +148,33 @@ async def test_what_a_release_stored_opens_whole(mongo, database, version):
 
 
 async def test_the_newest_fixture_has_every_field_that_this_release_writes(mongo, database):
-    assert [name for value in (FULL, GONE[0], STATUS, REPLICA) for name in defaulted(value)] == []
+    assert [
+        name for value in (FULL, TOMBSTONES[0], STATUS, REPLICA) for name in defaulted(value)
+    ] == []
     async with opened(mongo, database) as store:
         await write_everything(store)
     written = {name: list(database[name].find()) for name in database.list_collection_names()}
     assert fields(written) == fields(fixture(SCHEMA_VERSION))
+    [replica] = written["replicas"]
+    assert [c["message"] for c in replica["conditions"]] == [c.message for c in CONDITIONS]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Renamed:
+    name: str
+    surge: int = 5
+
+
+def test_the_stored_names_and_defaults_do_not_follow_the_cores():
+    record = Record(Renamed, name=Field("name", TEXT), surge=Field("spares", INT, 0))
+    assert record.document(Renamed("a")) == {"name": "a", "spares": 5}
+    assert record.document(Renamed("a", 0)) == {"name": "a"}
+    assert record.read({"name": "a", "surge": 7}) == Renamed("a", 0)
+    assert record.read({"name": "a", "spares": "many"}) is None
+
+
+def test_a_field_or_an_enum_member_with_no_mapping_is_an_error():
+    with pytest.raises(TypeError, match="surge"):
+        Record(Renamed, name=Field("name", TEXT))
+    with pytest.raises(TypeError, match="NOTED"):
+        one_of(Outcome, applied=Outcome.APPLIED, refused=Outcome.REFUSED)

@@ -1,0 +1,183 @@
+"""The collections `pools`, `machines` and `gone` (tombstones)."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autoscaler_adapter.core.model.checksum import Checksums
+from autoscaler_adapter.core.model.errors import ErrorKind, Fault
+from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Sighting, Tombstone
+from autoscaler_adapter.core.model.pool import Corruption, Group, GroupWrite, Pool, PoolStatus
+from autoscaler_adapter.core.sync.repair import find_corruption
+from autoscaler_adapter.store.schema.codec import (
+    BOOL,
+    INT,
+    TEXT,
+    TIME,
+    Document,
+    Field,
+    Record,
+    one_of,
+    tuple_of,
+)
+from autoscaler_adapter.util.backoff import Retry
+
+SCHEMA_VERSION = 1
+
+_PHASE = one_of(
+    Phase,
+    requested=Phase.REQUESTED,
+    creating=Phase.CREATING,
+    running=Phase.RUNNING,
+    failed=Phase.FAILED,
+    deleting=Phase.DELETING,
+)
+_ERROR_KIND = one_of(
+    ErrorKind,
+    capacity=ErrorKind.CAPACITY,
+    quota=ErrorKind.QUOTA,
+    auth=ErrorKind.AUTH,
+    invalid=ErrorKind.INVALID,
+    busy=ErrorKind.BUSY,
+    transient=ErrorKind.TRANSIENT,
+)
+_REASON = one_of(Reason, named=Reason.DELETED, cancelled=Reason.CANCELLED, lost=Reason.LOST)
+_FAULT = Record(Fault, kind=Field("kind", _ERROR_KIND), message=Field("message", TEXT))
+_SIGHTING = Record(Sighting, provider_id=Field("providerID", TEXT), at=Field("at", TIME))
+
+MACHINE = Record(
+    Machine,
+    name=Field("name", TEXT),
+    phase=Field("phase", _PHASE),
+    since=Field("since", TIME),
+    recorded_at=Field("recordedAt", TIME),
+    provider_id=Field("providerID", TEXT, ""),
+    backend_name=Field("backendName", TEXT, ""),
+    incarnation=Field("incarnation", TEXT, ""),
+    inherited_at=Field("inheritedAt", TIME, None),
+    listed=Field("listed", BOOL, False),
+    adopted=Field("takenIn", BOOL, False),
+    created_at=Field("createdAt", TIME, None),
+    deleted_at=Field("deletedAt", TIME, None),
+    missing_since=Field("missingSince", TIME, None),
+    odd_state=Field("oddState", TEXT, ""),
+    error=Field("error", _FAULT, None),
+    sighting=Field("sighting", _SIGHTING, None),
+    unregistered=Field("unregistered", BOOL, False),
+)
+TOMBSTONE = Record(
+    Tombstone,
+    name=Field("name", TEXT),
+    reason=Field("reason", _REASON),
+    at=Field("at", TIME),
+    provider_id=Field("providerID", TEXT, ""),
+    backend_name=Field("backendName", TEXT, ""),
+)
+_RETRY = Record(
+    Retry,
+    failures=Field("failures", INT, 0),
+    failed_at=Field("failedAt", TIME, 0.0),
+    not_before=Field("notBefore", TIME, 0.0),
+)
+_GROUP_WRITE = Record(
+    GroupWrite,
+    at=Field("at", TIME),
+    size_before=Field("sizeBefore", INT),
+    size=Field("size", INT),
+    machines=Field("machines", tuple_of(TEXT), ()),
+    tried_at=Field("triedAt", TIME, 0.0),
+    accepted=Field("accepted", BOOL, False),
+)
+_GROUP = Record(
+    Group,
+    size=Field("size", INT),
+    min=Field("min", INT),
+    max=Field("max", INT),
+    surge=Field("spares", INT, 0),
+    pending=Field("pending", _GROUP_WRITE, None),
+    drifted_from=Field("driftedFrom", INT, None),
+    lost_to_drift=Field("shed", INT, 0),
+    problem=Field("problem", TEXT, ""),
+)
+_STATUS = Record(
+    PoolStatus,
+    listed=Field("listed", BOOL, False),
+    paused=Field("paused", BOOL, False),
+    list_error=Field("listError", _FAULT, None),
+    list_failing_since=Field("listFailingSince", TIME, None),
+    raise_to_min=Field("raiseToMin", _RETRY, _RETRY.read({})),
+    conflicts=Field("conflicts", tuple_of(TEXT), ()),
+    announced=Field("announced", tuple_of(TEXT), ()),
+    group=Field("group", _GROUP, None),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _State:
+    revision: int
+    stamp: str
+    earlier_stamps: tuple[str, ...]
+    status: PoolStatus
+
+
+# A pool's document has the fields of both.
+_STATE = Record(
+    _State,
+    revision=Field("revision", INT),
+    stamp=Field("stamp", TEXT),
+    earlier_stamps=Field("earlierStamps", tuple_of(TEXT)),
+    status=Field("facts", _STATUS),
+)
+_CHECKSUMS = Record(
+    Checksums,
+    desired_count=Field("desiredCount", INT),
+    ds_checksum=Field("dsChecksum", TEXT),
+    cs_checksum=Field("csChecksum", TEXT),
+    digest=Field("digest", TEXT),
+)
+
+Head = tuple[Any, Any]
+"""A pool document's revision and stamp, exactly as stored. Every commit changes both."""
+
+
+def head_of(document: Document) -> Head:
+    return document.get("revision"), document.get("stamp")
+
+
+def pool_document(cluster: str, pool: Pool) -> Document:
+    scope = {"cluster": cluster, "pool": pool.name, "schemaVersion": SCHEMA_VERSION}
+    state = _State(pool.revision, pool.stamps[0], pool.stamps[1:], pool.status)
+    return scope | _CHECKSUMS.document(pool.checksums) | _STATE.document(state)
+
+
+def descends_from(document: Document, pool: Pool) -> bool:
+    """Whether the stored pool is a few commits on from `pool`, with no restore between."""
+    earlier = document.get("earlierStamps")
+    return isinstance(earlier, list) and any(stamp in earlier for stamp in pool.stamps[:1])
+
+
+def read_pool(
+    base: Pool, document: Document | None, machine_docs: list[Document], gone_docs: list[Document]
+) -> Pool:
+    """`base` with the records that were written since. Corruption is reported, never raised."""
+    put = {machine.name: machine for machine in MACHINE.read_all(machine_docs)}
+    tombstones = TOMBSTONE.read_all(gone_docs)
+    machines = base.machines.changed([*put.values()], [tombstone.name for tombstone in tombstones])
+    pool = replace(base, machines=machines, tombstones=base.tombstones.adding(tombstones))
+
+    state, checksums = _STATE.read(document), _CHECKSUMS.read(document)
+    if state and checksums:
+        stamps = (state.stamp, *state.earlier_stamps)
+        pool = replace(pool, revision=state.revision, stamps=stamps, status=state.status)
+        corruption = find_corruption(checksums, machines)
+        if len(put) < len(machine_docs):
+            corruption = Corruption("a machine's record is unreadable, or there twice", checksums)
+    else:
+        checksums = Checksums(0, "", "", "")
+        corruption = Corruption("the pool's own record is missing or unreadable", checksums)
+    version = document.get("schemaVersion") if document else None
+    if isinstance(version, int) and version > SCHEMA_VERSION:
+        cause = (
+            f"a newer release stored it (schemaVersion {version}; this one reads {SCHEMA_VERSION})"
+        )
+        corruption = Corruption(cause, checksums, repairable=False)
+    return replace(pool, corruption=corruption)
