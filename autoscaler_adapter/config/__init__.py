@@ -1,4 +1,8 @@
-"""The config file. A driver's keys stay opaque here, and each driver owns their model."""
+"""The config file: reading it, checking it, and reloading it while `serve` runs.
+
+`document` parses the YAML, `references` fills in `${...}`, `sections` declares the keys, and
+`loader` puts them together. A driver's keys stay opaque here, since each driver owns their model.
+"""
 
 from autoscaler_adapter.config.fields import ConfigPath, Duration, Opaque, Settings, split_address
 from autoscaler_adapter.config.loader import Config, DriverConfig, PoolConfig, load

@@ -4,7 +4,6 @@ No scalar gets a type here, so `no`, `010` and `1.10` reach the models as they w
 tree is built from the parser's events, which lets every limit apply before memory is spent.
 """
 
-import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -26,7 +25,7 @@ _PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _TYPED_TAGS = {_STANDARD_TAG + name for name in ("bool", "int", "float", "null", "merge")}
 _TAGS = {None, "!", *_TYPED_TAGS, *(_STANDARD_TAG + name for name in ("str", "map", "seq"))}
-_NO_BREAK_SPACE = re.compile(r"^[ -]*(?:[\w./-]+:)?\xa0", re.MULTILINE)
+_NO_BREAK_SPACE = re.compile(rb"[ -]*(?:[\w./-]+:)?\xc2\xa0")
 
 
 class Unquoted(str):
@@ -59,68 +58,59 @@ class Item:
         return item, followed
 
 
-def decode(data: bytes) -> str:
-    """Decode a file as an editor saved it: UTF-8, or UTF-16 or UTF-32, with or without a BOM."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if 0 in data[:2]:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be")
-    return data.decode("utf-8-sig")
-
-
 def read_document(file: Path) -> tuple[Item, list[Problem]]:
     """Return the tree, with the problems that did not stop the reading; raise on the others."""
-    text = _read_text(file)
-    builder = _Builder(file, yaml.parse(text, Loader=_PARSER))
+    data = _read_bytes(file)
+    builder = _Builder(file, yaml.parse(data, Loader=_PARSER))
     try:
         return builder.document(), builder.problems
     except yaml.MarkedYAMLError as error:
-        raise ConfigError(file, [*builder.problems, _syntax_problem(error, text)]) from None
+        problem = _syntax_problem(error, data.splitlines())
+    except yaml.reader.ReaderError as error:
+        problem = _encoding_problem(error, data.count(b"\n", 0, error.position) + 1)
+    raise ConfigError(file, [*builder.problems, problem])
 
 
-def _read_text(file: Path) -> str:
-    line = 0
+def _read_bytes(file: Path) -> bytes:
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            message = f"larger than {MAX_FILE_BYTES // MIB} MiB; is this the right file?"
-        elif control := yaml.reader.Reader.NON_PRINTABLE.search(text := decode(data)):
-            line = text.count("\n", 0, control.start()) + 1
-            message = f"holds the control character {control[0]!r}; remove it"
-        else:
-            return text
+        if len(data) <= MAX_FILE_BYTES:
+            return data
+        cause, hint = f"larger than {MAX_FILE_BYTES // MIB} MiB", "is this the right file?"
     except FileNotFoundError:
-        message = "no such file; write one with `autoscaler-adapter init`, or name it with --config"
+        cause = "no such file"
+        hint = "write one with `autoscaler-adapter init`, or name it with --config"
     except OSError as error:
-        message = f"{error.strerror}; name a file that this user can read"
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        message = "not UTF-8 or UTF-16 text; save the file as UTF-8"
-    raise ConfigError(file, [Problem(line, (), message)])
+        cause, hint = str(error.strerror), "name a file that this user can read"
+    raise ConfigError(file, [Problem(0, (), cause, hint)])
 
 
-def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> Problem:
+def _encoding_problem(error: yaml.reader.ReaderError, line: int) -> Problem:
+    if error.character and "characters are not allowed" in error.reason:
+        cause = f"holds the control character {chr(error.character)!r}"
+        return Problem(line, (), cause, "remove it")
+    return Problem(line, (), "not UTF-8 text", "save the file as UTF-8")
+
+
+def _syntax_problem(error: yaml.MarkedYAMLError, lines: list[bytes]) -> Problem:
     """Say where the syntax breaks, without quoting the line, which may hold a secret."""
-    lines = text.splitlines()
     number = min(error.problem_mark.line + 1 if error.problem_mark else 1, len(lines))
     line = lines[number - 1]
-    if "\t" in line[: len(line) - len(line.lstrip())] or "'\\t'" in str(error.problem):
-        return Problem(number, (), "YAML allows no tab here; indent with spaces")
-    if line.startswith("```"):
-        return Problem(number, (), "a Markdown fence was pasted with the YAML; remove it")
-    # The parser takes this for text, and stumbles only on a later line.
-    if space := _NO_BREAK_SPACE.search("\n".join(lines[:number])):
-        pasted = space.string.count("\n", 0, space.start()) + 1
-        return Problem(pasted, (), "holds a no-break space, as pasted text may; type a plain one")
-    if "${" in line and "flow" in str(error.context):
-        return Problem(number, (), 'inside {...} or [...], ${...} needs quotes; write "${...}"')
+    if line.lstrip(b" ").startswith(b"\t") or "'\\t'" in str(error.problem):
+        return Problem(number, (), "YAML allows no tab here", "indent with spaces")
+    if line.startswith(b"```"):
+        return Problem(number, (), "a Markdown fence was pasted with the YAML", "remove it")
+    # The parser takes a no-break space for text, and fails only on a later line.
+    for at, earlier in enumerate(lines[:number], 1):
+        if _NO_BREAK_SPACE.match(earlier):
+            return Problem(at, (), "holds a no-break space, as pasted text may", "type a plain one")
+    if b"${" in line and "flow" in str(error.context):
+        return Problem(number, (), "inside {...} or [...], ${...} needs quotes", 'write "${...}"')
     hint = "check the indentation, and put quotes around text that holds punctuation"
     if error.context_mark and error.context_mark.line + 1 < number:
         hint = f"from line {error.context_mark.line + 1} on, {hint}"
-    return Problem(number, (), f"not valid YAML ({error.problem}); {hint}")
+    return Problem(number, (), f"not valid YAML ({error.problem})", hint)
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,7 +34,7 @@ _HIGHEST_PORT = 65_535
 class Settings(BaseModel):
     """Keys of the file: camelCase there, snake_case here. An unknown key is an error.
 
-    A validator raises ValueError("cause; cure"), and quotes a value only with `!r`, which lets the
+    A validator raises ValueError("cause; hint"), and quotes a value only with `!r`, which lets the
     report swap it for the `${...}` that it came from.
     """
 

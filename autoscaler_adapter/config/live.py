@@ -15,7 +15,7 @@ from autoscaler_adapter.core.model.conditions import Condition, ConditionType
 from autoscaler_adapter.telemetry import redact
 from autoscaler_adapter.util.text import clip
 
-# The cure may lie outside the file, as in a Secret that is mounted later than the ConfigMap.
+# The fix may lie outside the file, as in a Secret that is mounted later than the ConfigMap.
 _RETRY_AFTER = 10.0
 
 log = structlog.get_logger()

@@ -1,10 +1,10 @@
-"""Replaces `${NAME}` and `${file:PATH}` in values, and has what they bring in masked."""
+"""Replaces `${NAME}` and `${file:PATH}` in values, and registers what they bring in as secret."""
 
 import os
 import re
 from pathlib import Path
 
-from autoscaler_adapter.config.document import MIB, Item, decode
+from autoscaler_adapter.config.document import MIB, Item
 from autoscaler_adapter.config.problems import KeyPath, Problem
 from autoscaler_adapter.telemetry import MASK, register_secret
 
@@ -86,8 +86,8 @@ def _read_file(path: Path) -> str:
             data = stream.read(MAX_REFERENCED_FILE_BYTES + 1)
         if len(data) > MAX_REFERENCED_FILE_BYTES:
             raise ValueError(f"{path} is larger than 1 MiB; is it the right file?")
-        return decode(data).replace("\r\n", "\n").rstrip("\n")
+        return data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
     except OSError as error:
         raise ValueError(f"cannot read {path} ({error.strerror}); let this user read it") from None
     except UnicodeDecodeError:
-        raise ValueError(f"{path} is not text; save it as UTF-8") from None
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None

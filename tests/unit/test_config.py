@@ -144,8 +144,6 @@ SAVED_AS = {
     "a BOM": CLEAN.encode("utf-8-sig"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "UTF-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16 with no BOM": CLEAN.encode("utf-16-be"),
-    "UTF-32": CLEAN.encode("utf-32"),
     "document markers": f"# ours\n---\n{CLEAN}---\n",
     "JSON": json.dumps(yaml.safe_load(CLEAN), indent="\t"),
     "quoted numbers": edited("max: 20", 'max: "20"'),
@@ -230,7 +228,9 @@ MISTAKES = [
     (with_driver("token: *a"), "12: this alias has no anchor above it;"),
     (with_driver("params: &a [*a]"), "12: this alias has no anchor above it;"),
     (with_driver("token: \x1b"), "12: holds the control character '\\x1b'; remove it"),
-    (edited("ml", "caf\xe9").encode("latin-1"), "9: not UTF-8 or UTF-16 text;"),
+    (edited("ml", "caf\xe9").encode("latin-1"), "9: not UTF-8 text; save the file as UTF-8"),
+    (CLEAN.encode("utf-16-be"), "1: not UTF-8 text;"),
+    (CLEAN.encode("utf-32"), "1: not UTF-8 text; save"),
     (CLEAN + "---\ncluster: other", "14: a second document starts here;"),
     ("# nothing\n", " the file is empty;"),
     ("- a\n", "1: not a mapping;"),
@@ -238,7 +238,7 @@ MISTAKES = [
 
 
 @pytest.mark.parametrize(("text", "start"), MISTAKES, ids=[start for _, start in MISTAKES])
-def test_a_mistake_gets_one_message_with_its_line_and_the_cure(report, text, start):
+def test_a_mistake_gets_one_message_with_its_line_and_a_hint(report, text, start):
     [line] = report(text)
     assert line.startswith(start)
 
@@ -313,6 +313,9 @@ def test_a_referenced_file_is_read_at_each_use(read, tmp_path):
     token.write_text("second-token\r\n", encoding="utf-8-sig")
     assert driver_of(config).token == "second-token"
     assert telemetry.redact("first-token second-token") == "*** ***"
+    token.write_text("third-token", encoding="utf-16")
+    with pytest.raises(ConfigError, match="token is not UTF-8 text; save it as UTF-8"):
+        driver_of(config)
     token.write_text("x" * (2**20 + 1))
     with pytest.raises(ConfigError, match=r":12: pools\[0\].driver.token: .* larger than 1 MiB"):
         driver_of(config)
@@ -365,7 +368,7 @@ def test_the_resolved_config_hides_short_and_typed_in_secrets(read, monkeypatch)
     ],
     ids=["storage", "GPU label", "options", "plaintext", "missing file", "prices"],
 )
-def test_a_trap_is_named_with_its_line(read, text, line, words):
+def test_a_warning_is_given_with_its_line(read, text, line, words):
     [warning] = config_warnings(read(text))
     assert warning.line == line
     assert words in warning.message
