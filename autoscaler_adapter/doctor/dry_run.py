@@ -1,36 +1,32 @@
-"""What `serve` would do with a listing: its own decisions, applied in memory."""
+"""What `serve` would do with a listing: the reconcile sequence, run in memory."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from autoscaler_adapter.core.model.history import decide
 from autoscaler_adapter.core.model.limits import MAX_RECORDS
 from autoscaler_adapter.core.model.listing import Listing
-from autoscaler_adapter.core.model.pool import Decision, Pool
+from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
-from autoscaler_adapter.core.sync.observe import Owner, observe
-from autoscaler_adapter.core.sync.plan import Call, Progress, Verb, due_calls
-from autoscaler_adapter.core.sync.review import review
-from autoscaler_adapter.util.text import counted, some
+from autoscaler_adapter.core.sync.observe import Owner
+from autoscaler_adapter.core.sync.plan import Call, Verb
+from autoscaler_adapter.reconcile.memory import MemoryStore, advance
+from autoscaler_adapter.reconcile.sequence import ReconcileSequence
+from autoscaler_adapter.util.text import clip, counted, some
 
 
 @dataclass(frozen=True, slots=True)
 class DryRun:
-    pool: Pool  # with the listing taken in
+    pool: Pool  # with the listing applied
     steps: tuple[str, ...]
 
 
 def dry_run(pool: Pool, spec: PoolSpec, listing: Listing, owner: Owner, now: float) -> DryRun:
-    decisions: list[Decision] = [
-        partial(observe, spec=spec, listing=listing, owner=owner, limit=2 * MAX_RECORDS),
-        partial(review, spec=spec, busy=()),
-    ]
-    verdict = decide(pool, decisions, "doctor", now)
-    progress = Progress().listed(listing, verdict.pool, now)
-    calls = due_calls(verdict.pool, spec, progress, now, MAX_RECORDS)
-    records = [f"record: {step.entry.detail}" for step in verdict.steps if step.entry.detail]
-    return DryRun(verdict.pool, (*records, *_described(calls)))
+    store = MemoryStore(pool, lambda: now, owner)
+    sequence = ReconcileSequence(spec, 0, store, store.clock)
+    advance(sequence.observe(listing))
+    changes = (step.change for step in store.history if step.change.action != "condition")
+    records = [f"record: {clip(change.detail)}" for change in changes if change.detail]
+    return DryRun(store.pool, (*records, *_described(sequence.due_calls(MAX_RECORDS))))
 
 
 def _described(calls: Sequence[Call]) -> Iterator[str]:

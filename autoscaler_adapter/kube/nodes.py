@@ -12,7 +12,8 @@ from http import HTTPStatus
 import httpx2
 import msgspec
 
-from autoscaler_adapter.core.nodes.actions import Delete, Node, NodeAction
+from autoscaler_adapter.core.nodes.actions import Delete, NodeAction
+from autoscaler_adapter.core.nodes.node import Node
 from autoscaler_adapter.kube.client import TIMEOUT, Kube, KubeError, explained, refusal
 
 _NODES = "api/v1/nodes"
@@ -49,7 +50,7 @@ class _Node(msgspec.Struct):
     spec: _Spec = _Spec()
     status: _Status = _Status()
 
-    def kept(self) -> Node:
+    def parsed(self) -> Node:
         meta, conditions = self.metadata, self.status.conditions or ()
         return Node(
             meta.name,
@@ -132,7 +133,7 @@ class Nodes:
         query = {"limit": str(_PAGE)}
         while True:
             page = await self._page(query)
-            found.update((item.metadata.name, item.kept()) for item in page.items)
+            found.update((item.metadata.name, item.parsed()) for item in page.items)
             if not page.metadata.next_page:
                 self.by_name = found
                 return page.metadata.resource_version
@@ -170,7 +171,7 @@ class Nodes:
         if event.type == "ERROR":
             failure = msgspec.json.decode(event.object, type=_Failure)
             raise refusal("watch Nodes", failure.code, failure.message)
-        node = msgspec.json.decode(event.object, type=_Node).kept()
+        node = msgspec.json.decode(event.object, type=_Node).parsed()
         if event.type != "BOOKMARK":
             before = self.by_name.pop(node.name, None)
             if event.type != "DELETED":

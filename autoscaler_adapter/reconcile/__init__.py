@@ -1,1 +1,5 @@
-"""The loop that drives backends to match what is stored, and the lease that it runs under."""
+"""The loops that make backends and Node objects match what is stored.
+
+One replica holds the lease (`leader`). It runs a `worker` for each pool, which takes the steps of
+the reconcile `sequence`, and the Node controller (`nodes`).
+"""

@@ -11,11 +11,11 @@ import structlog
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.core.model.conditions import Condition
 from autoscaler_adapter.core.model.errors import UnavailableError
-from autoscaler_adapter.core.nodes.actions import misjudged, record_registration
+from autoscaler_adapter.core.nodes.registration import record_registration, registration_changes
 from autoscaler_adapter.core.sync.review import announce
 from autoscaler_adapter.reconcile.claims import Claims
 from autoscaler_adapter.reconcile.waiting import Turnstile, wait_for
-from autoscaler_adapter.reconcile.worker import ACTOR, PoolWorker
+from autoscaler_adapter.reconcile.worker import ACTOR, LeasedPool, PoolWorker
 from autoscaler_adapter.store import Lease, LeaseLostError, Store
 
 log = structlog.get_logger()
@@ -47,7 +47,7 @@ class Reconciler:
             self._nodes.wake()
 
     async def run(self) -> None:
-        """Until cancelled. Then the backend calls end first, and the lease is freed after."""
+        """Until cancelled. Then the driver calls end first, and the lease is freed after."""
         await self._store.loaded.wait()
         while True:
             lease = self._store.lease(self._replica, self._config.reconcile.lease_duration)
@@ -100,7 +100,7 @@ class Reconciler:
                 elif config is not applied:
                     worker.configure(config)
             for name in config.specs.keys() - self._workers.keys():
-                worker = PoolWorker(name, config, self._store, lease, claims, turnstile)
+                worker = PoolWorker(config, LeasedPool(name, self._store, lease, claims, turnstile))
                 self._workers[name] = worker, tasks.create_task(worker.run())
             applied = config
             await self._announce_abandoned(lease)
@@ -119,7 +119,7 @@ class Reconciler:
         """Without `kubernetes`, nothing would ever see those Nodes join."""
         clear = partial(record_registration, index=None)
         for name, pool in list(self._store.pools.items()):
-            if misjudged(pool, None, time.time()):
+            if registration_changes(pool, None, time.time()):
                 with suppress(UnavailableError):
                     await self._store.write(name, clear, actor=ACTOR, fence=lease)
 

@@ -1,27 +1,27 @@
-"""The loop that tends Node objects while the lease is held. Importing it loads lightkube."""
+"""The Node controller, which runs while the lease is held. Importing it loads lightkube."""
 
 import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import cast
 
 import structlog
 
 from autoscaler_adapter.config import KubernetesConfig
 from autoscaler_adapter.core.model.conditions import Condition, ConditionType
-from autoscaler_adapter.core.model.errors import UnavailableError
+from autoscaler_adapter.core.model.errors import AdapterError, UnavailableError
 from autoscaler_adapter.core.model.pool import Decision
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.nodes.actions import (
     Fill,
     NodeAction,
-    NodeIndex,
     action_for,
-    misjudged,
     record_actions,
-    record_registration,
 )
+from autoscaler_adapter.core.nodes.node import NodeIndex
+from autoscaler_adapter.core.nodes.registration import record_registration, registration_changes
 from autoscaler_adapter.kube.client import KubeError, connect
 from autoscaler_adapter.kube.nodes import Nodes
 from autoscaler_adapter.reconcile.waiting import wait_for
@@ -32,8 +32,10 @@ from autoscaler_adapter.util.backoff import BACKEND_CALL, NO_RETRY, Backoff, Ret
 _RECONNECT = Backoff(first=1, longest=30)
 _IDLE_ROUND = 30.0  # for what falls due by time alone
 _LEAST_REST = 0.2
-_CHORES_PER_ENTRY = 50
+_ACTIONS_PER_ENTRY = 50
 _LOOKUPS_PER_TURN = 1_000  # of one Node in one pool, before others get the event loop
+
+_CRASHED = AdapterError("the Node controller crashed", "see the log, and report it as a bug")
 
 log = structlog.get_logger()
 
@@ -49,8 +51,8 @@ class NodeController:
         self._access, self._store, self._specs, self._show = access, store, specs, show
         self._woken = asyncio.Event()
         self._outages = 0
-        self._shown = ""
-        self._retries: dict[str, tuple[Retry, str]] = {}  # by the Node's UID, with the cause
+        self._shown: list[Condition] = []
+        self._retries: dict[str, tuple[Retry, KubeError | None]] = {}  # by the Node's UID
         self._unrecorded: dict[str, list[NodeAction]] = {}
         store.on_change(lambda _: self.wake())
 
@@ -62,40 +64,40 @@ class NodeController:
         try:
             while lease.remaining:
                 try:
-                    # Anew after each failure, since the cure may be a new kubeconfig.
+                    # Connect again after each failure, since the kubeconfig may have changed.
                     async with connect(self._access) as kube, asyncio.TaskGroup() as tasks:
                         nodes = Nodes(kube, self.wake)
                         tasks.create_task(nodes.follow())
-                        tasks.create_task(self._tend(nodes, lease))
+                        tasks.create_task(self._loop(nodes, lease))
                 except* KubeError as errors:
-                    self._report(str(errors.exceptions[0]))
+                    self._report(cast(KubeError, errors.exceptions[0]))
                 except* LeaseLostError:
                     pass
                 except* Exception:
-                    log.exception("tending Nodes crashed, and will be restarted")
-                    self._report("tending Nodes crashed; see the log, and report it as a bug")
+                    log.exception("the Node controller crashed, and will be restarted")
+                    self._report(_CRASHED)
                 await self._record(lease)
                 self._outages += 1
                 await asyncio.sleep(_RECONNECT.delay(self._outages))
         finally:
-            self._shown = ""
+            self._shown = []
             self._show(())
 
-    async def _tend(self, nodes: Nodes, lease: Lease) -> None:
+    async def _loop(self, nodes: Nodes, lease: Lease) -> None:
         while True:
             began = time.thread_time()
             if nodes.current:
-                await self._do_chores(nodes, lease)
+                await self._act(nodes, lease)
                 await self._record(lease)
                 await self._check_registration(nodes, lease)
                 self._outages = 0
-                self._report(next((cause for _, cause in self._retries.values() if cause), ""))
+                self._report(next((error for _, error in self._retries.values() if error), None))
             # However busy the cluster is, these rounds take a small share of a core.
             await asyncio.sleep(min(_LEAST_REST + 10 * (time.thread_time() - began), 5))
             waits = (retry.not_before - time.time() for retry, _ in self._retries.values())
             await wait_for(self._woken, min([_IDLE_ROUND, *waits]))
 
-    async def _do_chores(self, nodes: Nodes, lease: Lease) -> None:
+    async def _act(self, nodes: Nodes, lease: Lease) -> None:
         pools = self._store.pools.values()
         index = NodeIndex(list(nodes.by_name.values()))
         per_turn = max(1, _LOOKUPS_PER_TURN // (len(pools) + 1))
@@ -108,30 +110,31 @@ class NodeController:
             action = node and action_for(node, pools, self._specs(), index.provider_ids, now)
             if not action:
                 continue
-            retry, cause = self._retries.get(action.node.uid, (NO_RETRY, ""))
-            if now < retry.not_before or not nodes.current:
-                retries[action.node.uid] = retry, cause
-            elif (failure := await self._attempt(nodes, action, lease)) is not None:
-                retries[action.node.uid] = retry.after_failure(BACKEND_CALL, now), failure
-            elif isinstance(action, Fill):
-                index.provider_ids.add(action.machine.provider_id)
+            retry, error = self._retries.get(action.node.uid, (NO_RETRY, None))
+            if now >= retry.not_before and nodes.current:
+                try:
+                    if await self._carry_out(nodes, action, lease):
+                        if isinstance(action, Fill):
+                            index.provider_ids.add(action.machine.provider_id)
+                        continue
+                    error = None  # the Node has changed, so the decision is made again
+                except KubeError as refusal:
+                    if refusal.status in (0, 401, 429):  # no other Node would fare better
+                        raise
+                    error = refusal
+                retry = retry.after_failure(BACKEND_CALL, now)
+            retries[action.node.uid] = retry, error
         self._retries = retries
 
-    async def _attempt(self, nodes: Nodes, action: NodeAction, lease: Lease) -> str | None:
-        """None once it is done; else the cause, which is empty if the Node only changed."""
+    async def _carry_out(self, nodes: Nodes, action: NodeAction, lease: Lease) -> bool:
         lease.require()
-        try:
-            if not await nodes.carry_out(action, timeout=lease.remaining):
-                return ""
-        except KubeError as error:
-            if error.status in (0, 401, 429):  # no other Node would fare better
-                raise
-            return str(error)
+        if not await nodes.carry_out(action, timeout=lease.remaining):
+            return False
         done = self._unrecorded.setdefault(action.pool, [])
         done.append(action)
-        if len(done) % _CHORES_PER_ENTRY == 0:
+        if len(done) % _ACTIONS_PER_ENTRY == 0:
             await self._record(lease)
-        return None
+        return True
 
     async def _record(self, lease: Lease) -> None:
         """What MongoDB does not take now is kept for the next round."""
@@ -144,7 +147,7 @@ class NodeController:
         index = NodeIndex(list(nodes.by_name.values()))
         for name in list(self._specs()):
             await asyncio.sleep(0)
-            wrong = misjudged(self._store.pool(name), index, time.time())
+            wrong = registration_changes(self._store.pool(name), index, time.time())
             if any(not machine.unregistered for machine in wrong):
                 await nodes.probe()
                 index = NodeIndex(list(nodes.by_name.values()))
@@ -157,12 +160,14 @@ class NodeController:
             return True
         return False
 
-    def _report(self, trouble: str) -> None:
-        if trouble == self._shown:
+    def _report(self, error: AdapterError | None) -> None:
+        kind = ConditionType.KUBERNETES_UNAVAILABLE
+        shown = [kind.because(error.cause, error.hint)] if error else []
+        if shown == self._shown:
             return
-        self._shown = trouble
-        self._show([Condition(ConditionType.KUBERNETES_UNAVAILABLE, trouble)] if trouble else [])
-        if trouble:
-            log.warning("cannot tend Nodes", cause=trouble)
+        self._shown = shown
+        self._show(shown)
+        if error:
+            log.warning("the Node controller is failing", cause=error)
         else:
-            log.info("tending Nodes again")
+            log.info("the Node controller works again")

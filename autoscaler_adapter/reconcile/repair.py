@@ -1,4 +1,4 @@
-"""`verify --repair`: rebuilding a damaged pool from what its backend lists."""
+"""`verify --repair`: rebuilding a corrupt pool from what its backend lists."""
 
 from contextlib import aclosing
 from functools import partial
@@ -11,7 +11,7 @@ from autoscaler_adapter.store import Store
 
 
 async def repair_pool(config: Config, store: Store, name: str, actor: str) -> None:
-    """`name` must be in the config. Needs no lease: the leader leaves a damaged pool alone."""
+    """`name` must be in the config. Needs no lease: the leader leaves a corrupt pool alone."""
     async with aclosing(DriverRunner(config, name)) as backend:
         listing = await backend.list()
     with Claims(store, config.specs).for_pool(name) as owner:

@@ -1,1 +1,4 @@
-"""The CloudProvider service. Reads come from memory; writes go through the store."""
+"""The CloudProvider service that the autoscaler calls.
+
+Reads are answered from the reply cache, and writes go through the store.
+"""

@@ -43,7 +43,7 @@ class Provider:
         return _EMPTY
 
     async def NodeGroups(self, request: pb.NodeGroupsRequest, context: Context) -> bytes:
-        groups = [offer.group for offer in self._replies.all()]
+        groups = [pool.group for pool in self._replies.all()]
         return pb.NodeGroupsResponse(nodeGroups=groups).SerializeToString()
 
     async def NodeGroupForNode(
@@ -93,11 +93,11 @@ class Provider:
     ) -> bytes:
         spec = self._replies.spec(request.id)
         if len(request.nodes) > MAX_RECORDS:
-            message = f"a pool has at most {MAX_RECORDS} machines; name each node once"
-            raise RefusedError(Code.INVALID_ARGUMENT, message)
-        named = [wire.node_ref(node) for node in request.nodes]
+            message = f"a pool has at most {MAX_RECORDS} machines"
+            raise RefusedError(Code.INVALID_ARGUMENT, message, "name each node once")
+        chosen = [wire.node_ref(node) for node in request.nodes]
         return await self._write(
-            request.id, partial(scaling.delete_nodes, spec=spec, nodes=named), context
+            request.id, partial(scaling.delete_nodes, spec=spec, nodes=chosen), context
         )
 
     async def NodeGroupTemplateNodeInfo(

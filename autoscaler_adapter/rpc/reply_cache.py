@@ -1,4 +1,4 @@
-"""The pools on offer to the autoscaler, with each reply built at most once for a snapshot."""
+"""The replies to read calls, each built at most once for a state of its pool."""
 
 import time
 from functools import cached_property
@@ -81,16 +81,16 @@ class ReplyCache:
         return [self._replies[name] for name in self.config.specs if name in self._replies]
 
     def get(self, name: str) -> PoolReplies:
-        if offer := self._replies.get(name):
-            return offer
+        if replies := self._replies.get(name):
+            return replies
         self.spec(name)
         raise not_offered(name)
 
     def spec(self, name: str) -> PoolSpec:
         self._require_loaded()
         if name not in self.config.specs:
-            message = f"there is no pool {clip(name, 100)!r} in the config; NodeGroups lists them"
-            raise RefusedError(Code.NOT_FOUND, message)
+            message = f"there is no pool {clip(name, 100)!r} in the config"
+            raise RefusedError(Code.NOT_FOUND, message, "NodeGroups lists them")
         return self.config.specs[name]
 
     def _update(self, name: str) -> None:
@@ -104,5 +104,5 @@ class ReplyCache:
         # The autoscaler would take an empty answer for the truth.
         if not self._store.loaded.is_set():
             raise UnavailableError(
-                "the pools are not loaded from MongoDB yet; see this replica's log"
+                "the pools are not loaded from MongoDB yet", "see this replica's log"
             )

@@ -83,7 +83,9 @@ def hours(request: pb.PricingNodePriceRequest | pb.PricingPodPriceRequest) -> fl
     else:
         return 1.0
     if seconds < 0:
-        raise RefusedError(Code.INVALID_ARGUMENT, "the window ends before it starts; swap the two")
+        raise RefusedError(
+            Code.INVALID_ARGUMENT, "the window ends before it starts", "swap the two"
+        )
     return seconds / 3600
 
 
@@ -91,8 +93,8 @@ def pod_requests(request: pb.PricingPodPriceRequest) -> tuple[list[Resources], l
     """Those of the containers that run together, and those of the ones that run in turn."""
     spec = (request.pod_bytes if request.HasField("pod_bytes") else request.pod).spec
     if len(spec.containers) + len(spec.initContainers) > MAX_CONTAINERS:
-        message = f"a pod of over {MAX_CONTAINERS} containers has no price; split it"
-        raise RefusedError(Code.INVALID_ARGUMENT, message)
+        message = f"a pod of over {MAX_CONTAINERS} containers has no price"
+        raise RefusedError(Code.INVALID_ARGUMENT, message, "split it")
     together: list[Resources] = [{key: q.string for key, q in spec.overhead.items()}]
     in_turn: list[Resources] = []
     for containers, starting in ((spec.containers, False), (spec.initContainers, True)):

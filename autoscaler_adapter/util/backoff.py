@@ -18,7 +18,7 @@ RAISE_TO_MIN = Backoff(first=30, longest=600)
 
 @dataclass(frozen=True, slots=True)
 class Retry:
-    """Where a series of attempts stands. The default is due at once."""
+    """The state of a series of attempts. The default is due at once."""
 
     failures: int = 0
     failed_at: float = 0.0

@@ -3,7 +3,7 @@ import time
 
 from autoscaler_adapter.config import load
 from autoscaler_adapter.core.model.health import conditions, converged
-from autoscaler_adapter.reconcile import worker
+from autoscaler_adapter.reconcile import sequence
 from autoscaler_adapter.reconcile.leader import Reconciler
 from autoscaler_adapter.store.opening import open_store
 from tests.support.waiting import until
@@ -13,13 +13,13 @@ async def test_a_bug_stops_one_pool_shows_there_and_passes_with_its_cause(
     make_adapter, monkeypatch
 ):
     config = load(make_adapter({"bad": {"min": 1}, "good": {"min": 1}}, start=False).config_path)
-    due_calls = worker.due_calls
+    due_calls = sequence.due_calls
 
     def buggy(pool, *arguments):
         assert pool.name != "bad"
         return due_calls(pool, *arguments)
 
-    monkeypatch.setattr(worker, "due_calls", buggy)
+    monkeypatch.setattr(sequence, "due_calls", buggy)
     async with open_store(config) as store:
 
         def holds(check, name):

@@ -1,10 +1,10 @@
 """The rules hold after every step of any history, and the system settles once the faults stop.
 
-The steps are those of the reconciler's worker, in any order and with any delay between them.
+It drives the reconcile sequence that `serve` runs, with its steps in any order and at any delay.
 """
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -42,7 +42,7 @@ class World(RuleBasedStateMachine):
         backend.work(self.story.now)
         self.story.pool = Pool("pool")
         self.story.crash()
-        self.named = set()
+        self.requested = set()
         self.cache = []  # every instance that the autoscaler has ever been shown
         self.flights, self.orphans, self.backups = [], [], []
         self.listing = None
@@ -84,7 +84,7 @@ class World(RuleBasedStateMachine):
             machine = found[1]
             undrained = reason == "create-error" or instance_id.startswith("pending://")
             assert not (undrained and machine.phase is Phase.RUNNING)
-            self.named.add((machine.node_name, machine.incarnation))
+            self.requested.add((machine.node_name, machine.incarnation))
 
     # The reconciler
 
@@ -121,7 +121,7 @@ class World(RuleBasedStateMachine):
     @precondition(lambda self: self.listing is None)
     @rule()
     def a_listing_begins(self):
-        self.listing = self.backend.listing(self.story.after(0.01).now)
+        self.listing = self.backend.listing(self.story.begin_listing())
 
     @precondition(lambda self: self.listing is not None)
     @rule()
@@ -199,7 +199,6 @@ class World(RuleBasedStateMachine):
     @rule(index=picks)
     def the_database_is_lost_or_restored(self, index):
         self.story.pool = pick([Pool("pool"), *self.backups], index)
-        self.story.progress = replace(self.story.progress, listing=None)
 
     # The rules
 
@@ -207,7 +206,7 @@ class World(RuleBasedStateMachine):
     def check_rules(self):
         self.state_and_checksum_agree()
         self.the_target_is_the_instances_and_every_id_works()
-        self.only_named_machines_are_destroyed()
+        self.only_requested_deletions_happen()
         self.a_failure_is_visible()
 
     def state_and_checksum_agree(self):
@@ -233,8 +232,8 @@ class World(RuleBasedStateMachine):
                     assert refusal.code is not Code.NOT_FOUND or not before.offered  # noqa: PT017
                 story.pool = before
 
-    def only_named_machines_are_destroyed(self):
-        assert {(s.name, s.incarnation) for s in self.backend.destroyed} <= self.named
+    def only_requested_deletions_happen(self):
+        assert {(s.name, s.incarnation) for s in self.backend.destroyed} <= self.requested
 
     def a_failure_is_visible(self):
         story = self.story
@@ -262,7 +261,7 @@ class World(RuleBasedStateMachine):
             self.the_backend_works()
             self.list_now()
             self.clear_up()
-            self.only_named_machines_are_destroyed()
+            self.only_requested_deletions_happen()
             calm = calm + 1 if story.converged else 0
             if calm == 3:
                 break

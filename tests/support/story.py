@@ -1,55 +1,85 @@
-"""One pool taken through the core's decisions, with a clock that the test moves."""
+"""One pool taken through the reconcile sequence, by a test that plays the driver and the clock."""
 
+import types
 from dataclasses import replace
 from functools import partial
 
-from autoscaler_adapter.core.model.errors import ErrorKind, Fault
+from autoscaler_adapter.core.model.errors import ErrorKind
 from autoscaler_adapter.core.model.health import conditions, converged
-from autoscaler_adapter.core.model.history import decide
 from autoscaler_adapter.core.model.listing import GroupListing, Listed, Listing, State
 from autoscaler_adapter.core.model.machine import Phase, instance_id
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.requests import replies, scaling
 from autoscaler_adapter.core.requests.identity import NodeRef
-from autoscaler_adapter.core.sync.observe import listing_failed, observe
-from autoscaler_adapter.core.sync.plan import Progress, call_begun, call_ended, due_calls
-from autoscaler_adapter.core.sync.review import announce, review
+from autoscaler_adapter.drivers import DriverError
+from autoscaler_adapter.reconcile.memory import MemoryStore, advance
+from autoscaler_adapter.reconcile.sequence import ReconcileSequence
 
 
 def listed(name, state=State.RUNNING, **fields):
     return Listed(name, state, **{"provider_id": f"id://{name}", **fields})
 
 
+@types.coroutine
+def driver(*_):
+    """Suspends a step of the sequence until the test gives it the driver's answer."""
+    answer = yield
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
+
+
 class Story:
     def __init__(self, *existing, min=0, max=10, **group):  # noqa: A002 - the config's words
         """Start from a first listing of `existing`. Other keywords make it a group's listing."""
-        self.spec = PoolSpec("pool", min, max)
-        self.pool = Pool("pool")
-        self.progress = Progress()
         self.now = 1000.0
         self.elsewhere = {}
         self.group = group
+        self.store = MemoryStore(Pool("pool"), self.tick, self.elsewhere.get)
+        self.start(PoolSpec("pool", min, max))
         self.lists(*existing)
+
+    def start(self, spec):
+        self.sequence = ReconcileSequence(spec, 10, self.store, lambda: self.now)
+        self.waiting = {}  # the steps that wait for the driver
+
+    def crash(self):
+        self.start(self.spec)
+
+    @property
+    def pool(self):
+        return self.store.pool
+
+    @pool.setter
+    def pool(self, pool):
+        self.store.pool = pool
+
+    @property
+    def spec(self):
+        return self.sequence.spec
+
+    def tick(self):
+        return self.after(0.01).now
 
     def after(self, seconds):
         self.now += seconds
         return self
 
     def configure(self, **changes):
-        self.spec = replace(self.spec, **changes)
+        self.sequence.spec = replace(self.spec, **changes)
 
     def apply(self, *decisions):
-        self.now += 0.01
-        verdict = decide(self.pool, decisions, "test", self.now)
-        if verdict.refusal:
-            raise verdict.refusal
-        self.pool = verdict.pool
-        return verdict.steps
+        return self.store.apply(*decisions).steps
 
-    def reconcile(self, *decisions):
-        again = partial(review, spec=self.spec, busy=self.progress.busy)
-        return self.apply(*decisions, again, partial(announce, spec=self.spec))
+    def run(self, step, answer=None):
+        """Take a step of the sequence further, and return what that adds to history."""
+        known = len(self.store.history)
+        advance(step, answer)
+        return self.store.history[known:]
+
+    def reconcile(self):
+        return self.run(self.sequence.review())
 
     # The autoscaler
 
@@ -66,41 +96,40 @@ class Story:
 
     # The backend
 
+    def begin_listing(self):
+        """Returns when it began."""
+        step = self.waiting[self.tick()] = self.sequence.list(driver)
+        advance(step)
+        return self.now
+
     def listing(self, *machines, **group):
-        self.now += 0.01
+        """Begin a listing, and return the answer that `observe` will give to it."""
         machines = [listed(m) if isinstance(m, str) else m for m in machines]
         self.group |= group
-        return Listing(
-            self.now, machines, GroupListing(members=machines, **self.group) if self.group else None
-        )
+        of_group = GroupListing(members=machines, **self.group) if self.group else None
+        return Listing(self.begin_listing(), machines, of_group)
 
     def lists(self, *machines, **group):
         return self.observe(self.listing(*machines, **group))
 
     def observe(self, listing):
-        decision = partial(observe, spec=self.spec, listing=listing, owner=self.elsewhere.get)
-        steps = self.reconcile(decision)
-        self.progress = self.progress.listed(listing, self.pool, self.now)
-        return steps
+        return self.run(self.waiting.pop(listing.begun_at), listing)
 
     def listing_fails(self, kind=ErrorKind.AUTH):
-        self.progress = self.progress.not_listed(self.now, 10)
-        return self.reconcile(partial(listing_failed, fault=Fault(kind, "no listing")))
+        return self.run(self.waiting.pop(self.begin_listing()), DriverError(kind, "no listing"))
 
     def due(self):
-        return due_calls(self.pool, self.spec, self.progress, self.now, slots=10)
+        return self.sequence.due_calls(slots=10)
 
     def begin(self):
-        calls = self.due()
-        self.progress = self.progress.begun(calls)
+        calls = self.sequence.start_calls(slots=10)
         for call in calls:
-            self.reconcile(partial(call_begun, spec=self.spec, call=call))
+            self.waiting[call] = self.sequence.call(driver, call)
+            advance(self.waiting[call])
         return calls
 
     def end(self, call, kind=None, wait=0.0):
-        fault = Fault(kind, "it broke") if kind else None
-        self.reconcile(partial(call_ended, spec=self.spec, call=call, fault=fault))
-        self.progress = self.progress.ended(call, self.now, failed=bool(kind), wait=wait)
+        self.run(self.waiting.pop(call), kind and DriverError(kind, "it broke", retry_after=wait))
 
     def call(self, kind=None, wait=0.0):
         """Make every call that is due, each ending in `kind`, and return them."""
@@ -108,9 +137,6 @@ class Story:
         for call in calls:
             self.end(call, kind, wait)
         return calls
-
-    def crash(self):
-        self.progress = Progress()
 
     # What it comes to
 

@@ -157,7 +157,7 @@ def test_a_replacement_never_ratchets_the_size(between):
     assert (story.count, story.converged) == (2, True)
 
 
-def test_a_replacement_that_shows_together_with_our_resize_is_a_spare():
+def test_a_replacement_that_shows_together_with_our_resize_is_surge():
     story = Story("a", size=1)
     story.increase(1)
     assert writes(story) == [2]
@@ -167,7 +167,7 @@ def test_a_replacement_that_shows_together_with_our_resize_is_a_spare():
     assert (story.count, story.converged) == (2, True)
 
 
-def test_a_replacement_that_shows_together_with_our_removal_is_a_spare():
+def test_a_replacement_that_shows_together_with_our_removal_is_surge():
     story = Story("a", "b", size=2)
     story.delete("id://a")
     assert writes(story) == [["a"]]
@@ -177,7 +177,7 @@ def test_a_replacement_that_shows_together_with_our_removal_is_a_spare():
     assert (story.count, story.converged) == (1, True)
 
 
-def test_a_spare_is_counted_but_left_out_of_the_size():
+def test_a_surge_member_is_counted_but_left_out_of_the_size():
     story = Story("a", size=1)
     story.lists("a", "b")
     assert story.count == 2
@@ -216,7 +216,7 @@ def test_under_reused_ids_a_removal_in_doubt_is_never_sent_again():
     assert story.names(Phase.RUNNING) == ["a"]
 
 
-def test_a_removal_is_tied_to_the_incarnation_that_was_named():
+def test_a_removal_is_tied_to_the_incarnation_that_was_meant():
     story = Story(listed("a", incarnation="1"), size=1, reuses_ids=True)
     story.delete("id://a")
     story.lists(listed("a", incarnation="2"))
@@ -262,7 +262,7 @@ def test_a_request_waits_for_the_room_that_a_removal_will_make():
     assert story.names(Phase.FAILED) == []
 
 
-def test_a_pool_that_returns_to_a_group_which_another_has_taken_in_writes_nothing():
+def test_a_pool_that_returns_to_a_group_which_another_has_adopted_writes_nothing():
     story = Story("a", "b", size=2)
     story.elsewhere["id://a"] = "renamed"
     story.crash()

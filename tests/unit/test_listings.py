@@ -21,7 +21,7 @@ def test_a_pool_is_offered_and_raised_to_min_only_after_its_first_listing():
     assert (story.pool.offered, story.count) == (True, 3)
 
 
-def test_unknown_machines_are_taken_in_even_above_max_but_not_while_deleting():
+def test_unknown_machines_are_adopted_even_above_max_but_not_while_deleting():
     story = Story("a", "b", listed("c", State.DELETING), max=1)
     assert story.names(Phase.RUNNING) == ["a", "b"]
     assert story.due() == []
@@ -31,9 +31,10 @@ def test_unknown_machines_are_taken_in_even_above_max_but_not_while_deleting():
 def test_a_long_listing_is_stored_in_parts_and_counts_only_when_whole():
     story = Story()
     story.pool = Pool("pool")
-    listing = story.listing(*(f"m{n}" for n in range(1100)))
-    seen = [(len(story.observe(listing)), story.count, story.pool.offered) for _ in range(4)]
-    assert seen == [(1, 500, False), (1, 1000, False), (1, 1100, True), (0, 1100, True)]
+    names = [f"m{n}" for n in range(1100)]
+    seen = [(s.entry.after.desired_count, bool(s.change.status)) for s in story.lists(*names)]
+    assert (seen, story.pool.offered) == ([(500, False), (1000, False), (1100, True)], True)
+    assert story.lists(*names) == []
 
 
 def test_a_machine_follows_the_listing_and_keeps_its_exact_id():
@@ -107,21 +108,21 @@ def test_nothing_is_replaced_when_most_of_a_pool_vanishes(size, vanish, mass):
     assert len(story.due()) == (0 if mass else vanish)
 
 
-def test_a_machine_that_comes_back_is_deleted_again_only_if_it_was_named():
-    story = Story("named", "lost")
+def test_a_machine_that_comes_back_is_deleted_again_only_if_that_was_requested():
+    story = Story("deleted", "lost")
     [cancelled] = story.increase(1)
     story.decrease(-1)
-    story.delete("id://named")
+    story.delete("id://deleted")
     story.call()
     story.lists()
     story.after(31).lists()
-    story.lists("named", "lost", cancelled)
-    assert story.names(Phase.DELETING) == ["named"]
+    story.lists("deleted", "lost", cancelled)
+    assert story.names(Phase.DELETING) == ["deleted"]
     assert story.names(Phase.RUNNING) == ["lost", cancelled]
 
 
 @pytest.mark.parametrize("seen_gone", [True, False])
-def test_a_new_machine_under_a_named_ones_name_is_not_deleted(seen_gone):
+def test_a_new_machine_under_a_deleted_ones_name_is_not_deleted(seen_gone):
     story = Story("a")
     story.delete("id://a")
     story.call()
@@ -132,7 +133,7 @@ def test_a_new_machine_under_a_named_ones_name_is_not_deleted(seen_gone):
 
 
 @pytest.mark.parametrize("state", [State.FAILED, State.STOPPED, State.UNKNOWN])
-def test_a_machine_that_has_run_or_was_taken_in_never_fails(state):
+def test_a_machine_that_has_run_or_was_adopted_never_fails(state):
     story = Story("ran")
     story.lists(listed("ran", state), listed("found", state))
     story.lists(listed("ran", state), listed("found", state))

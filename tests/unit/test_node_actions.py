@@ -13,12 +13,11 @@ from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.nodes.actions import (
     Delete,
     Fill,
-    Node,
-    NodeIndex,
     action_for,
     record_actions,
-    record_registration,
 )
+from autoscaler_adapter.core.nodes.node import Node, NodeIndex
+from autoscaler_adapter.core.nodes.registration import record_registration
 from tests.support.story import Story, listed
 
 WENT = 1000.0
@@ -37,7 +36,7 @@ def pool(*records, name="pool", **status):
     return Pool(name).apply(Change("", "", put, gone, PoolStatus(listed=True, **status)))
 
 
-def damaged(intact):
+def corrupt(intact):
     return replace(intact, corruption=Corruption("edited", intact.checksums))
 
 
@@ -45,11 +44,11 @@ def action(node, *pools, after=1, spec=SPEC, in_use=()):
     return action_for(node, pools, {"pool": spec} if spec else {}, in_use, WENT + after)
 
 
-def test_a_named_machines_node_goes_even_while_ready():
+def test_a_deleted_machines_node_goes_even_while_ready():
     assert action(READY, pool(DELETED)) == Delete("pool", READY, DELETED)
 
 
-def test_a_lost_machines_node_is_spared_while_ready():
+def test_a_lost_machines_node_is_kept_while_ready():
     assert action(READY, pool(LOST)) is None
     assert action(DEAD, pool(LOST)) == Delete("pool", DEAD, LOST)
 
@@ -73,7 +72,7 @@ def test_a_live_holder_of_the_provider_id_in_any_pool_protects_the_node(phase):
     heir = replace(LIVE, name="heir", phase=phase)
     assert action(DEAD, pool(DELETED, heir)) is None
     assert action(DEAD, pool(DELETED), pool(heir, name="abandoned")) is None
-    assert action(DEAD, pool(DELETED), damaged(pool(heir, name="damaged"))) is None
+    assert action(DEAD, pool(DELETED), corrupt(pool(heir, name="corrupt"))) is None
 
 
 def test_the_last_holder_of_a_provider_id_decides():
@@ -89,7 +88,7 @@ def test_a_node_newer_than_the_going_is_deleted_only_when_it_proves_dead():
     assert action(again, pool(DELETED), after=700) == Delete("pool", again, DELETED)
 
 
-def test_a_node_that_a_namesake_has_taken_over_is_spared_while_ready():
+def test_a_node_that_a_namesake_has_taken_over_is_kept_while_ready():
     both = pool(DELETED, replace(LIVE, provider_id="id://new"))
     assert action(READY, both) is None
     assert action(DEAD, both) == Delete("pool", DEAD, DELETED)
@@ -105,12 +104,12 @@ def test_a_name_alone_condemns_only_a_node_that_is_not_ready_and_has_no_other_cl
 
 
 @pytest.mark.parametrize(("node", "record"), [(DEAD, DELETED), (BLANK, LIVE)])
-def test_the_nodes_of_a_paused_damaged_abandoned_or_unlistable_pool_are_left_alone(node, record):
+def test_the_nodes_of_a_paused_corrupt_abandoned_or_unlistable_pool_are_left_alone(node, record):
     assert action(node, pool(record))
     assert action(node, pool(record, paused=True)) is None
     assert action(node, pool(record), spec=replace(SPEC, paused=True)) is None
     assert action(node, pool(record), spec=None) is None
-    assert action(node, damaged(pool(record))) is None
+    assert action(node, corrupt(pool(record))) is None
     assert action(node, pool(record, list_error=Fault(ErrorKind.AUTH, "no"))) is None
 
 
@@ -137,11 +136,11 @@ def test_history_finds_a_delete_by_the_machine_and_no_record_changes(records):
     assert [machine.name for machine in verdict.steps[0].entry.machines] == ["a"]
     assert list(verdict.pool.machines) == list(before.machines)
     assert verdict.pool.tombstones.with_name("a", WENT + 1) == DELETED
-    assert not record(damaged(before), WENT + 1).has_effect
+    assert not record(corrupt(before), WENT + 1).has_effect
 
 
 def look(story, *nodes):
-    story.reconcile(partial(record_registration, index=NodeIndex(nodes)))
+    story.apply(partial(record_registration, index=NodeIndex(nodes)))
     return "NotRegistered" in story.conditions
 
 
@@ -168,6 +167,6 @@ def test_a_slow_boot_is_reported_before_the_autoscaler_gives_up():
 def test_not_registered_clears_without_a_cluster_to_look_at():
     story = Story("a")
     assert look(story.after(310))
-    assert record_registration(damaged(story.pool), story.now, index=None) is None
-    story.reconcile(partial(record_registration, index=None))
+    assert record_registration(corrupt(story.pool), story.now, index=None) is None
+    story.apply(partial(record_registration, index=None))
     assert story.conditions == {}

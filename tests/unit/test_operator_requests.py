@@ -43,7 +43,7 @@ def test_remove_takes_any_name_needs_force_for_a_running_machine_and_may_go_belo
     assert not do(story, operator.remove, names=names, force=False)
 
 
-def test_a_machine_that_was_taken_in_may_hold_pods_whatever_its_state():
+def test_a_machine_that_was_adopted_may_hold_pods_whatever_its_state():
     story = Story(listed("a", State.FAILED))
     with pytest.raises(RefusedError, match="kubectl drain"):
         do(story, operator.remove, names=["a"], force=False)

@@ -43,7 +43,7 @@ def test_the_fullest_pool_of_failed_machines_with_the_longest_ids_fits(id_bytes)
     assert len(reply) < FOUR_MIB
 
 
-def test_a_damaged_pool_fits_however_long_its_ids_were_made():
+def test_a_corrupt_pool_fits_however_long_its_ids_were_made():
     corruption = Corruption("edited", Checksums(0, "", "", ""))
     pool = Pool(NAME, machines=failed(limits.MAX_RECORDS, 1_000), corruption=corruption)
     assert len(PoolReplies(pool, SPEC).nodes_reply) < FOUR_MIB

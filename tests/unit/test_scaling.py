@@ -108,7 +108,7 @@ def test_only_running_machines_are_held_by_min():
 @pytest.mark.parametrize(
     ("stale_id", "reason"), [("pending://pool/{}", "unregistered"), ("id://{}", "create-error")]
 )
-def test_a_delete_from_before_the_machine_came_up_spares_it(stale_id, reason):
+def test_a_delete_from_before_the_machine_came_up_keeps_it(stale_id, reason):
     story = Story()
     [name] = story.increase(1)
     story.lists(name)
@@ -127,7 +127,7 @@ def test_a_machine_that_joined_under_another_id_is_not_deleted_as_unregistered(s
     assert story.count == 0
 
 
-def test_a_mismatch_clears_when_it_is_mended_or_the_node_is_long_unseen():
+def test_a_mismatch_clears_when_it_is_fixed_or_the_node_is_long_unseen():
     story = Story("a", "b")
     for name in "ab":
         story.apply(partial(record_sighting, node=NodeRef("", name)))

@@ -64,7 +64,9 @@ def run(monkeypatch):
         config = SimpleNamespace(specs={"pool": story.spec}, reconcile=timing)
         lease = SimpleNamespace(remaining=60, require=lambda: None)
         claims = Claims(store, {"pool", "other"})
-        working = worker.PoolWorker("pool", config, store, lease, claims, Turnstile())
+        working = worker.PoolWorker(
+            config, worker.LeasedPool("pool", store, lease, claims, Turnstile())
+        )
         task = asyncio.create_task(working.run())
         async with asyncio.timeout(30):
             await script(store, backend, story.spec, partial(working.configure, config))

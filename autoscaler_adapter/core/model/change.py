@@ -1,11 +1,13 @@
-"""The scratch pad on which a decision builds its change."""
+"""Building a `Change` step by step."""
 
 import base64
 import hashlib
 import re
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
+from autoscaler_adapter.core.model.errors import Fault
 from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Tombstone
 from autoscaler_adapter.core.model.pool import Change, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
@@ -19,13 +21,13 @@ class ChangeBuilder:
         self.now = now
         self.status = pool.status
         self._put: dict[str, Machine] = {}
-        self._gone: dict[str, Tombstone] = {}
+        self._removed: dict[str, Tombstone] = {}
         self._notes: dict[str, list[str]] = defaultdict(list)
         self._names_drawn = 0
 
     @property
     def touched(self) -> int:
-        return len(self._put) + len(self._gone)
+        return len(self._put) + len(self._removed)
 
     def note(self, what: str, *names: str) -> None:
         self._notes[what].extend(names)
@@ -38,10 +40,22 @@ class ChangeBuilder:
 
     def drop(self, machine: Machine, reason: Reason) -> None:
         self._put.pop(machine.name, None)
-        self._gone[machine.name] = Tombstone(
+        self._removed[machine.name] = Tombstone(
             machine.name, reason, self.now, machine.provider_id, machine.backend_name
         )
         self.note("gone" if reason is Reason.DELETED else reason, machine.name)
+
+    def fail(self, machine: Machine, fault: Fault, spec: PoolSpec) -> None:
+        """A machine that may hold pods only gets the error: a failed one is deleted undrained."""
+        if machine.phase in (Phase.REQUESTED, Phase.CREATING) and not machine.adopted:
+            self.put(machine.moved(Phase.FAILED, self.now, fault), f"failed ({fault})")
+        else:
+            self.put(machine.with_error(fault), f"has an error ({fault})")
+        self.back_off(spec)
+
+    def update(self, **fields: Any) -> None:
+        """Set fields of the pool's status."""
+        self.status = replace(self.status, **fields)
 
     def request(self, count: int) -> None:
         for _ in range(count):
@@ -61,16 +75,16 @@ class ChangeBuilder:
                 return name
 
     def back_off(self, spec: PoolSpec) -> None:
-        """Hold back raising the pool to min. One failure and its clean-up count once."""
+        """Delay raising the pool to min. A failure and the delete that follows it count once."""
         if self.pool.bounds(spec)[0] == 0:
             return
         retry = self.status.raise_to_min
         if self.now < retry.not_before:
             retry = replace(retry, failures=retry.failures - 1)
-        self.status = replace(self.status, raise_to_min=retry.after_failure(RAISE_TO_MIN, self.now))
+        self.update(raise_to_min=retry.after_failure(RAISE_TO_MIN, self.now))
 
     def result(self) -> Pool:
-        """The pool as the draft so far would leave it."""
+        """The pool as the change so far would leave it."""
         change = self.change("")
         return self.pool.apply(change) if change else self.pool
 
@@ -79,5 +93,5 @@ class ChangeBuilder:
         if not self.touched and not status:
             return None
         notes = (f"{what}: {some(names)}" if names else what for what, names in self._notes.items())
-        put, gone = tuple(self._put.values()), tuple(self._gone.values())
-        return Change(action, "; ".join(notes), put, gone, status)
+        put, removed = tuple(self._put.values()), tuple(self._removed.values())
+        return Change(action, "; ".join(notes), put, removed, status)

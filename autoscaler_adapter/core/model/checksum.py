@@ -10,7 +10,7 @@ from autoscaler_adapter.core.model.machine import Machine
 
 @dataclass(frozen=True, slots=True)
 class Checksums:
-    """What a pool's record says of its machines."""
+    """The count and the checksums of a pool's machines."""
 
     desired_count: int
     ds_checksum: str  # desired state: every phase but deleting

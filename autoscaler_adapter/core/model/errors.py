@@ -1,4 +1,4 @@
-"""The ways in which something goes wrong."""
+"""Our own errors, and a backend's failures."""
 
 import re
 from dataclasses import dataclass

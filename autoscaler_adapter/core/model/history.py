@@ -60,7 +60,7 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """Where a request leads: the pool after it, and the steps there."""
+    """The result of some decisions: the pool after them, and a step for each change."""
 
     pool: Pool
     steps: tuple[Step, ...]

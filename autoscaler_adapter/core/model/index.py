@@ -1,4 +1,4 @@
-"""A pool's machines and the memory of its gone ones, indexed so that a small change is cheap."""
+"""A pool's machines and its tombstones, indexed so that a small change is cheap."""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -103,7 +103,7 @@ class MachineIndex:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tombstones:
-    """Gone machines, for a day."""
+    """The machines that went in the last day."""
 
     _by_name: Mapping[str, Tombstone] = field(default_factory=dict)
     _by_provider_id: Mapping[str, Tombstone] = field(default_factory=dict)

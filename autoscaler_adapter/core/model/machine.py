@@ -1,4 +1,4 @@
-"""A machine record: one unit of capacity, named before anything exists."""
+"""A machine record: one unit of capacity. Its phases and their transitions are all here."""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -13,7 +13,20 @@ class Phase(StrEnum):
     CREATING = "creating"  # listed, not up yet
     RUNNING = "running"  # has been up
     FAILED = "failed"  # we asked for it, and it never came up
-    DELETING = "deleting"  # named for removal, not yet seen gone
+    DELETING = "deleting"  # its deletion was requested, and it has not been seen gone
+
+
+TRANSITIONS = {
+    Phase.REQUESTED: {Phase.CREATING, Phase.RUNNING, Phase.FAILED, Phase.DELETING},
+    Phase.CREATING: {Phase.RUNNING, Phase.FAILED, Phase.DELETING},
+    # It may come up after all, and a group may launch a member for it later.
+    Phase.FAILED: {Phase.REQUESTED, Phase.RUNNING, Phase.DELETING},
+    # Never to FAILED, since the autoscaler deletes a failed machine without draining it.
+    Phase.RUNNING: {Phase.DELETING},
+    Phase.DELETING: set(),
+}
+"""A record starts as REQUESTED, or as CREATING or RUNNING if it is adopted. It ends in a
+`Tombstone`: deleted from DELETING, cancelled before it is listed, or lost after."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,12 +80,11 @@ class Machine:
         )
 
     def moved(self, phase: Phase, now: float, error: Fault | None = None) -> "Machine":
+        if phase is not self.phase and phase not in TRANSITIONS[self.phase]:
+            raise AssertionError(f"{self.name} cannot go from {self.phase} to {phase}")
         return replace(self, phase=phase, since=now, error=error)
 
-    def failed(self, fault: Fault, now: float) -> "Machine":
-        """Fail it, unless it may hold pods: the autoscaler deletes failed machines undrained."""
-        if self.phase in (Phase.REQUESTED, Phase.CREATING) and not self.adopted:
-            return self.moved(Phase.FAILED, now, fault)
+    def with_error(self, fault: Fault) -> "Machine":
         return replace(self, error=fault.replacing(self.error))
 
 

@@ -14,7 +14,7 @@ from autoscaler_adapter.util.backoff import NO_RETRY, Retry
 
 @dataclass(frozen=True, slots=True)
 class GroupWrite:
-    """A write to a group: a removal of the named machines, or else a resize."""
+    """A write to a group: a removal of these machines, or else a resize."""
 
     at: float
     size_before: int
@@ -22,6 +22,10 @@ class GroupWrite:
     machines: tuple[str, ...] = ()
     tried_at: float = 0.0
     accepted: bool = False
+
+    def expired(self, now: float) -> bool:
+        """Whether it is too late to expect a listing to show its effect."""
+        return now - self.at >= 10 * 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +35,7 @@ class Group:
     size: int
     min: int
     max: int
-    surge: int = 0
+    surge: int = 0  # members beyond the size, launched to replace others
     pending: GroupWrite | None = None  # stored before it is sent, kept until a listing shows it
     drifted_from: int | None = None
     lost_to_drift: int = 0  # missing members that a drift accounts for
@@ -48,7 +52,7 @@ class PoolStatus:
     list_failing_since: float | None = None
     raise_to_min: Retry = NO_RETRY
     conflicts: tuple[str, ...] = ()  # listed providerIDs that another pool holds
-    announced: tuple[str, ...] = ()  # the conditions that history knows of
+    announced: tuple[str, ...] = ()  # the condition types that history shows as raised
     group: Group | None = None
 
 
@@ -101,12 +105,12 @@ class Pool:
 
     @property
     def checksums(self) -> Checksums:
-        """As stored, which in a damaged pool is not what the machines add up to."""
+        """As stored. In a corrupt pool they do not match the machines."""
         return self.corruption.stored if self.corruption else self.machines.checksums
 
     @property
     def offered(self) -> bool:
-        """Whether the autoscaler may see it. Before a listing, an empty pool may not be empty."""
+        """Whether the autoscaler may see it. Until it is listed, its machines are unknown."""
         return self.status.listed or self.corruption is not None
 
     def paused(self, spec: PoolSpec) -> bool:
@@ -128,12 +132,12 @@ class Pool:
             and change.has_effect
             and not (change.rewrite and self.corruption.repairable)
         ):
-            # New checksums would vouch for the damage.
-            raise AssertionError(f"{change.action} would change the damaged pool {self.name}")
+            # New checksums would hide the corruption.
+            raise AssertionError(f"{change.action} would change the corrupt pool {self.name}")
         machines = MachineIndex() if change.rewrite else self.machines
         return replace(
             self,
-            machines=machines.changed(change.put, [gone.name for gone in change.removed]),
+            machines=machines.changed(change.put, [past.name for past in change.removed]),
             tombstones=self.tombstones.adding(change.removed),
             status=change.status or self.status,
             corruption=None if change.rewrite else self.corruption,

@@ -13,11 +13,11 @@ _SIGHTING_RENEWED_AFTER = 5 * 60.0
 
 @dataclass(frozen=True, slots=True)
 class NodeRef:
-    """A Node, or the stand-in that the autoscaler makes up for an instance that has none."""
+    """A Node, or the placeholder that the autoscaler makes up for an instance that has none."""
 
     provider_id: str
     name: str = ""
-    fake_reason: str = ""  # "unregistered" or "create-error" on a stand-in
+    fake_reason: str = ""  # "unregistered" or "create-error" on a placeholder
 
     def __str__(self) -> str:
         return self.provider_id or self.name

@@ -23,12 +23,12 @@ def scale(pool: Pool, now: float, *, spec: PoolSpec, size: int) -> Change | None
     elif size < (listed := pool.desired_count - len(scaling.cancellable(pool))):
         raise RefusedError(
             Code.FAILED_PRECONDITION,
-            f"the backend of pool {pool.name} lists {counted(listed)}, and those go only by name; "
+            f"the backend of pool {pool.name} lists {counted(listed)}, and those go only by name",
             f"scale to {listed}, and `remove` the ones to go",
         )
     elif size < (lowest := pool.bounds(spec)[0]):
-        message = f"pool {pool.name} would be raised to its min of {lowest} again; lower min first"
-        raise RefusedError(Code.OUT_OF_RANGE, message)
+        cause = f"pool {pool.name} would be raised to its min of {lowest} again"
+        raise RefusedError(Code.OUT_OF_RANGE, cause, "lower min first")
     else:
         change = scaling.decrease(pool, now, spec=spec, delta=delta)
     return change and replace(change, action="scale")
@@ -40,23 +40,23 @@ def remove(
     """It may go below min, which is how a pool at its min has a bad machine replaced."""
     scaling.require_scalable(pool, spec)
     found = (_find(pool, name, now) for name in names)
-    named = {machine.name: machine for machine in found if machine and machine.wanted}
-    running = [name for name, m in named.items() if m.phase is Phase.RUNNING or m.adopted]
+    chosen = {machine.name: machine for machine in found if machine and machine.wanted}
+    running = [name for name, m in chosen.items() if m.phase is Phase.RUNNING or m.adopted]
     if running and not force:
         raise RefusedError(
             Code.FAILED_PRECONDITION,
-            f"{some(running)} may hold pods, and `remove` does not drain; "
+            f"{some(running)} may hold pods, and `remove` does not drain",
             "run `kubectl drain` first, then add --force",
         )
     why = "by an operator, forced" if running else "by an operator"
-    return scaling.mark_deleting(pool, now, spec, named.values(), "remove", why)
+    return scaling.mark_deleting(pool, now, spec, chosen.values(), "remove", why)
 
 
-def set_paused(pool: Pool, now: float, *, spec: PoolSpec, paused: bool) -> Change | None:
+def set_paused(pool: Pool, now: float, *, spec: PoolSpec | None, paused: bool) -> Change | None:
     scaling.require_intact(pool)
-    if spec.paused and not paused:
-        message = f"pool {pool.name} is paused in the config; remove its `paused: true` first"
-        raise RefusedError(Code.FAILED_PRECONDITION, message)
+    if spec and spec.paused and not paused:
+        cause = f"pool {pool.name} is paused in the config"
+        raise RefusedError(Code.FAILED_PRECONDITION, cause, "remove its `paused: true` first")
     if pool.status.paused == paused:
         return None
     action, detail = ("pause", "paused") if paused else ("resume", "resumed")
@@ -65,8 +65,8 @@ def set_paused(pool: Pool, now: float, *, spec: PoolSpec, paused: bool) -> Chang
 
 def forget(pool: Pool, now: float, *, spec: PoolSpec | None) -> Change | None:
     if spec is not None:
-        message = f"pool {pool.name} is still in the config; empty it, and take it out first"
-        raise RefusedError(Code.FAILED_PRECONDITION, message)
+        cause = f"pool {pool.name} is still in the config"
+        raise RefusedError(Code.FAILED_PRECONDITION, cause, "empty it, and take it out first")
     if pool.corruption and not pool.corruption.repairable:
         raise RefusedError(Code.FAILED_PRECONDITION, f"pool {pool.name}: {pool.corruption.cause}")
     left = sorted(machine.provider_id or machine.name for machine in pool.machines)
@@ -82,4 +82,4 @@ def _find(pool: Pool, name: str, now: float) -> Machine | None:
     if machine or gone or pool.tombstones.with_provider_id(name, now):
         return machine
     hint = f"`status {pool.name}` lists them; nothing was removed"
-    raise RefusedError(Code.NOT_FOUND, f"pool {pool.name} has no machine {name!r}; {hint}")
+    raise RefusedError(Code.NOT_FOUND, f"pool {pool.name} has no machine {name!r}", hint)

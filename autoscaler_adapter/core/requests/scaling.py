@@ -36,12 +36,14 @@ def increase(pool: Pool, now: float, *, spec: PoolSpec, delta: int) -> Change | 
         raise RefusedError(
             Code.OUT_OF_RANGE,
             f"pool {pool.name} has {counted(pool.desired_count)}, and {delta} more would pass "
-            f"{whose} max of {highest}; ask for fewer, or raise max",
+            f"{whose} max of {highest}",
+            "ask for fewer, or raise max",
         )
     if len(pool.machines) + delta > MAX_RECORDS:
         raise RefusedError(
             Code.OUT_OF_RANGE,
-            f"pool {pool.name} would hold over {MAX_RECORDS} records; let its deletes finish first",
+            f"pool {pool.name} would hold over {MAX_RECORDS} records",
+            "let its deletes finish first",
         )
     builder = ChangeBuilder(pool, now)
     builder.request(delta)
@@ -58,7 +60,7 @@ def decrease(pool: Pool, now: float, *, spec: PoolSpec, delta: int) -> Change | 
         raise RefusedError(
             Code.FAILED_PRECONDITION,
             f"pool {pool.name} has nothing to cancel: the backend lists all of its machines, "
-            "and those go only by name",
+            "and those are deleted only by name",
         )
     builder = ChangeBuilder(pool, now)
     for machine in unlisted[:-delta]:
@@ -72,31 +74,31 @@ def delete_nodes(
     pool: Pool, now: float, *, spec: PoolSpec, nodes: Sequence[NodeRef]
 ) -> Change | None:
     require_scalable(pool, spec)
-    named: dict[str, Machine] = {}
+    chosen: dict[str, Machine] = {}
     for node in nodes:
         machine = _resolve(pool, node, now)
         if machine and machine.wanted and not _stale(node, machine):
             _guard(pool, node, machine, now)
-            named[machine.name] = machine
+            chosen[machine.name] = machine
     lowest, _ = pool.bounds(spec)
-    left = pool.desired_count - len(named)
-    if left < lowest and any(machine.phase is Phase.RUNNING for machine in named.values()):
+    left = pool.desired_count - len(chosen)
+    if left < lowest and any(machine.phase is Phase.RUNNING for machine in chosen.values()):
         raise RefusedError(
             Code.FAILED_PRECONDITION,
-            f"pool {pool.name} would be left with {counted(left)}, below its min of {lowest}; "
+            f"pool {pool.name} would be left with {counted(left)}, below its min of {lowest}",
             "delete fewer, or lower min",
         )
     reasons = sorted({node.fake_reason or "scale-down" for node in nodes})
-    return mark_deleting(pool, now, spec, named.values(), "delete", ", ".join(reasons))
+    return mark_deleting(pool, now, spec, chosen.values(), "delete", ", ".join(reasons))
 
 
 def mark_deleting(
-    pool: Pool, now: float, spec: PoolSpec, named: Iterable[Machine], action: str, why: str
+    pool: Pool, now: float, spec: PoolSpec, chosen: Iterable[Machine], action: str, why: str
 ) -> Change | None:
     builder = ChangeBuilder(pool, now)
-    for machine in named:
+    for machine in chosen:
         cleared = replace(machine, odd_state="", sighting=None, unregistered=False)
-        builder.put(cleared.moved(Phase.DELETING, now), f"named for removal ({why})")
+        builder.put(cleared.moved(Phase.DELETING, now), f"deletion requested ({why})")
     if builder.touched and pool.desired_count - builder.touched < pool.bounds(spec)[0]:
         builder.back_off(spec)
     return builder.change(action)
@@ -113,19 +115,21 @@ def require_scalable(pool: Pool, spec: PoolSpec) -> None:
         raise not_offered(pool.name)
     require_intact(pool)
     if pool.paused(spec):
-        raise RefusedError(Code.FAILED_PRECONDITION, f"pool {pool.name} is paused; resume it first")
+        raise RefusedError(
+            Code.FAILED_PRECONDITION, f"pool {pool.name} is paused", "resume it first"
+        )
 
 
 def require_intact(pool: Pool) -> None:
     if pool.corruption:
         hint = "`autoscaler-adapter verify` says what to do"
-        raise RefusedError(Code.FAILED_PRECONDITION, f"pool {pool.name} is damaged; {hint}")
+        raise RefusedError(Code.FAILED_PRECONDITION, f"pool {pool.name} is corrupt", hint)
 
 
 def not_offered(pool: str) -> RefusedError:
     return RefusedError(
         Code.NOT_FOUND,
-        f"pool {pool} is not offered until its backend has been listed; "
+        f"pool {pool} is not offered until its backend has been listed",
         "`autoscaler-adapter status` shows why it has not",
     )
 
@@ -144,7 +148,7 @@ def _resolve(pool: Pool, node: NodeRef, now: float) -> Machine | None:
     if pool.tombstones.with_name(node.name, now):
         return None
     raise RefusedError(
-        Code.NOT_FOUND, f"node {str(node)!r} is not in pool {pool.name}; nothing was deleted"
+        Code.NOT_FOUND, f"node {str(node)!r} is not in pool {pool.name}", "nothing was deleted"
     )
 
 
@@ -160,12 +164,13 @@ def _guard(pool: Pool, node: NodeRef, machine: Machine, now: float) -> None:
         raise RefusedError(
             Code.FAILED_PRECONDITION,
             f"machine {machine.name} has joined, but its Node has the providerID "
-            f"{seen.provider_id!r} instead of {instance_id(pool.name, machine)!r}; "
+            f"{seen.provider_id!r} instead of {instance_id(pool.name, machine)!r}",
             "it may hold pods, so make the two agree",
         )
     if machine.inherited_at is not None and now - machine.inherited_at < _ID_QUARANTINE:
         raise RefusedError(
             Code.FAILED_PRECONDITION,
             f"the id {machine.provider_id!r} passed to a new machine less than 10 minutes ago, "
-            "and this may mean the old one; try again later",
+            "and this may mean the old one",
+            "try again later",
         )

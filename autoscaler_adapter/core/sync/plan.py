@@ -1,4 +1,4 @@
-"""Which backend calls are due, and what their outcomes mean."""
+"""Which driver calls are due, and what their outcomes mean."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from autoscaler_adapter.core.model.listing import Listed, Listing
 from autoscaler_adapter.core.model.machine import Machine, Phase
 from autoscaler_adapter.core.model.pool import Change, GroupWrite, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
-from autoscaler_adapter.core.sync import group
+from autoscaler_adapter.core.sync import group_writes
 from autoscaler_adapter.util.backoff import BACKEND_CALL, NO_RETRY, Backoff, Retry
 
 _LISTING_GAP = 0.25
@@ -126,7 +126,9 @@ def _group_write(pool: Pool, spec: PoolSpec, progress: Progress, now: float) -> 
     if progress.listing is None or progress.listing.group is None:
         return None
     remove, resize = (progress.allows(verb, "", now) for verb in (Verb.REMOVE, Verb.RESIZE))
-    return group.next_write(pool, spec, progress.listing, now, may_remove=remove, may_resize=resize)
+    return group_writes.next_write(
+        pool, spec, progress.listing, now, may_remove=remove, may_resize=resize
+    )
 
 
 def _machine_calls(pool: Pool, progress: Progress, now: float) -> Iterator[Call]:
@@ -146,14 +148,14 @@ def _needs(machine: Machine) -> Verb | None:
 
 def call_begun(pool: Pool, now: float, *, spec: PoolSpec, call: Call) -> Change | None:
     """A group's write is stored before it is sent, so that the next leader waits for it too."""
-    return group.write_begun(pool, now, spec=spec, write=call.write) if call.write else None
+    return group_writes.write_begun(pool, now, spec=spec, write=call.write) if call.write else None
 
 
 def call_ended(
     pool: Pool, now: float, *, spec: PoolSpec, call: Call, fault: Fault | None
 ) -> Change | None:
     if call.write:
-        return group.write_ended(pool, now, spec=spec, write=call.write, fault=fault)
+        return group_writes.write_ended(pool, now, spec=spec, write=call.write, fault=fault)
     machine = pool.machines.by_name.get(call.name)
     if machine is None or pool.corruption or _needs(machine) is not call.verb:
         return None
@@ -163,9 +165,7 @@ def call_ended(
     elif fault is None:
         builder.put(replace(machine, deleted_at=now), "deleted")
     elif fault.kind.passes or call.verb is Verb.DELETE:
-        error = fault.replacing(machine.error)
-        builder.put(replace(machine, error=error), f"{call.verb} will be retried ({fault})")
+        builder.put(machine.with_error(fault), f"{call.verb} will be retried ({fault})")
     else:
-        builder.put(machine.failed(fault, now), f"create failed ({fault})")
-        builder.back_off(spec)
+        builder.fail(machine, fault, spec)
     return builder.change("backend")

@@ -1,4 +1,4 @@
-"""Finding damage in a stored pool, and mending it from a listing."""
+"""Finding corruption in a stored pool, and repairing it from a listing."""
 
 from dataclasses import replace
 
@@ -62,8 +62,10 @@ def repair(
             )
         elif machine.phase in (Phase.REQUESTED, Phase.FAILED) and not machine.listed:
             kept.append(replace(machine, provider_id=""))
-    mended = replace(pool, machines=MachineIndex().changed(kept), corruption=None)
-    if seen := observe(mended, now, spec=spec, listing=listing, owner=owner, limit=2 * MAX_RECORDS):
-        mended = mended.apply(seen)
+    rebuilt = replace(pool, machines=MachineIndex().changed(kept), corruption=None)
+    if seen := observe(
+        rebuilt, now, spec=spec, listing=listing, owner=owner, limit=2 * MAX_RECORDS
+    ):
+        rebuilt = rebuilt.apply(seen)
     detail = f"rebuilt from a listing, as {pool.corruption.cause}"
-    return Change("repair", detail, tuple(mended.machines), status=mended.status, rewrite=True)
+    return Change("repair", detail, tuple(rebuilt.machines), status=rebuilt.status, rewrite=True)

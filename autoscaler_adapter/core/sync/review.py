@@ -25,14 +25,14 @@ def review(pool: Pool, now: float, *, spec: PoolSpec, busy: Container[str]) -> C
             builder.put(replace(machine, sighting=None), "its Node is no longer seen")
     if not pool.paused(spec):
         if pool.status.list_error:
-            _fail_unbegun(builder, spec, pool.status.list_error, busy)
+            _fail_unstarted(builder, spec, pool.status.list_error, busy)
         else:
             _keep_min(builder, spec)
     return builder.change("review")
 
 
 def announce(pool: Pool, now: float, *, spec: PoolSpec | None) -> Change | None:
-    """Tell history of the conditions that have come or gone."""
+    """Record in history the conditions that were raised or cleared."""
     if pool.corruption:
         return None
     current = conditions(pool, spec, now)
@@ -45,11 +45,11 @@ def announce(pool: Pool, now: float, *, spec: PoolSpec | None) -> Change | None:
 
 
 def announce_corruption(pool: Pool, now: float) -> Change | None:
-    """A damaged record takes no writes, so this is a note alone."""
+    """A corrupt pool cannot be written to, so this only adds a note to its history."""
     return Change("condition", str(conditions(pool, None, now)[0])) if pool.corruption else None
 
 
-def _fail_unbegun(
+def _fail_unstarted(
     builder: ChangeBuilder, spec: PoolSpec, cause: Fault, busy: Container[str]
 ) -> None:
     """Nothing is created without a listing, so let the autoscaler try another pool."""
@@ -60,8 +60,7 @@ def _fail_unbegun(
     for machine in builder.pool.machines.unsettled:
         begun = machine.created_at or machine.error or machine.sighting or machine.name in busy
         if machine.phase is Phase.REQUESTED and not begun and machine.recorded_at > asked_until:
-            builder.put(machine.failed(cause, builder.now), "failed, as the pool cannot be listed")
-            builder.back_off(spec)
+            builder.fail(machine, cause, spec)
 
 
 def _keep_min(builder: ChangeBuilder, spec: PoolSpec) -> None:
@@ -74,4 +73,4 @@ def _keep_min(builder: ChangeBuilder, spec: PoolSpec) -> None:
             builder.request(min(lowest - pool.desired_count, room, MACHINES_PER_WRITE))
     elif retry.failures and all(m.phase is Phase.RUNNING for m in pool.machines.unsettled):
         builder.note("healthy again")
-        builder.status = replace(builder.status, raise_to_min=NO_RETRY)
+        builder.update(raise_to_min=NO_RETRY)

@@ -1,0 +1,77 @@
+"""How one machine's record follows that machine's entry in a listing."""
+
+from dataclasses import replace
+
+from autoscaler_adapter.core.model.change import ChangeBuilder
+from autoscaler_adapter.core.model.errors import ErrorKind, Fault
+from autoscaler_adapter.core.model.listing import Listed, State
+from autoscaler_adapter.core.model.machine import Machine, Phase
+from autoscaler_adapter.core.model.spec import PoolSpec
+
+_FAILED_SILENTLY = Fault(ErrorKind.TRANSIENT, "the backend lists it as failed")
+_OUTLIVED_DELETE = Fault(ErrorKind.TRANSIENT, "its delete succeeds, but the backend still lists it")
+
+
+def unchanged(machine: Machine, listed: Listed) -> bool:
+    """The common case, which must be cheap: it still runs, and nothing about it differs."""
+    return (
+        listed.state is State.RUNNING
+        and machine.phase is Phase.RUNNING
+        and machine.provider_id == listed.provider_id
+        and machine.incarnation == listed.incarnation
+        and machine.missing_since is None
+        and not machine.odd_state
+        and machine.node_name == listed.name
+    )
+
+
+def adopted(name: str, listed: Listed, now: float) -> Machine:
+    up = listed.provider_id and listed.state not in (State.CREATING, State.FAILED)
+    machine = Machine(name, Phase.RUNNING if up else Phase.CREATING, now, now, created_at=now)
+    return replace(_identified(machine, listed), adopted=True, odd_state=_odd_state(listed))
+
+
+def wanted(builder: ChangeBuilder, spec: PoolSpec, machine: Machine, listed: Listed) -> None:
+    seen = replace(_identified(machine, listed), odd_state="")
+    if listed.state is State.RUNNING and seen.provider_id:
+        if seen.phase is not Phase.RUNNING:
+            seen = seen.moved(Phase.RUNNING, builder.now)
+    elif listed.state is State.FAILED and seen.phase is not Phase.RUNNING and not seen.adopted:
+        if seen.phase is not Phase.FAILED:
+            builder.fail(seen, listed.error or _FAILED_SILENTLY, spec)
+            return
+    else:
+        seen = replace(seen, odd_state=_odd_state(listed))
+        if seen.phase is Phase.REQUESTED:
+            seen = seen.moved(Phase.CREATING, builder.now)
+    builder.put(seen, seen.odd_state or seen.phase)
+
+
+def deleting(
+    builder: ChangeBuilder, spec: PoolSpec, machine: Machine, listed: Listed, listed_at: float
+) -> None:
+    """A machine that outlives its delete is due for another."""
+    seen = _identified(machine, listed)
+    if listed.state is State.DELETING:
+        seen = replace(seen, error=None)
+    elif seen.deleted_at is not None and seen.deleted_at < listed_at:
+        overdue = listed_at - seen.since > spec.lost_after
+        seen = replace(seen, deleted_at=None, error=_OUTLIVED_DELETE if overdue else None)
+    builder.put(seen, "still listed")
+
+
+def _identified(machine: Machine, listed: Listed) -> Machine:
+    return replace(
+        machine,
+        provider_id=listed.provider_id or machine.provider_id,
+        backend_name="" if listed.name == machine.name else listed.name,
+        incarnation=listed.incarnation or machine.incarnation,
+        listed=True,
+        missing_since=None,
+    )
+
+
+def _odd_state(listed: Listed) -> str:
+    if listed.state is State.RUNNING:
+        return "" if listed.provider_id else "running without a providerID"
+    return "" if listed.state is State.CREATING else listed.state.value

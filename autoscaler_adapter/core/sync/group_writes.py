@@ -1,0 +1,101 @@
+"""What to write to a group next, and what the outcome means.
+
+A backend that is told a lower size picks the members to end. So members are removed by name, the
+size is lowered only where no member can be picked, and writes go one at a time.
+"""
+
+from dataclasses import replace
+
+from autoscaler_adapter.core.model.change import ChangeBuilder
+from autoscaler_adapter.core.model.errors import ErrorKind, Fault
+from autoscaler_adapter.core.model.listing import GroupListing, Listing, State
+from autoscaler_adapter.core.model.machine import Phase
+from autoscaler_adapter.core.model.pool import Change, Group, GroupWrite, Pool
+from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.sync.group_size import awaiting_removal, present, unfilled
+
+_REMOVALS_PER_WRITE = 50
+
+
+def next_write(
+    pool: Pool, spec: PoolSpec, listing: Listing, now: float, *, may_remove: bool, may_resize: bool
+) -> GroupWrite | None:
+    """What to send next. `listing` is the latest, and already observed."""
+    known, listed = pool.status.group, listing.group
+    # Two pools on one group would undo each other's writes.
+    if known is None or listed is None or pool.paused(spec) or pool.status.conflicts:
+        return None
+    alive = {m.provider_id for m in listed.members if m.state is not State.DELETING}
+    to_remove = [m.name for m in awaiting_removal(pool) if m.provider_id in alive]
+    if write := known.pending:
+        # A write whose answer was lost is sent again unchanged, once a listing would show it.
+        in_doubt = not write.accepted and listing.begun_at - write.tried_at >= spec.lost_after
+        allowed = may_remove if write.machines else may_resize
+        return _repeated(write, listed, to_remove, now) if in_doubt and allowed else None
+    if to_remove and may_remove:
+        batch = tuple(to_remove[: 1 if listed.reuses_ids else _REMOVALS_PER_WRITE])
+        return GroupWrite(now, listed.size, listed.size - len(batch), batch, now)
+    size = _next_size(pool, known, listed, len(to_remove))
+    due = may_resize and size != listed.size
+    return GroupWrite(now, listed.size, size, (), now) if due else None
+
+
+def _next_size(pool: Pool, known: Group, listed: GroupListing, to_remove: int) -> int:
+    highest = pool.desired_count + to_remove - known.surge
+    given_up = sum(m.phase is Phase.FAILED and not m.listed for m in pool.machines.unsettled)
+    if listed.size < highest - given_up:
+        return max(listed.size, min(highest - given_up, listed.max_size))
+    if listed.size > highest and listed.can_lower and not to_remove:
+        return min(listed.size, max(highest, present(listed), listed.min_size))
+    return listed.size
+
+
+def _repeated(
+    write: GroupWrite, listed: GroupListing, to_remove: list[str], now: float
+) -> GroupWrite | None:
+    left = tuple(name for name in write.machines if name in to_remove)
+    if write.machines:
+        safe = bool(left) and not listed.reuses_ids
+    else:
+        safe = write.size > listed.size or (listed.can_lower and write.size >= present(listed))
+    return replace(write, machines=left, tried_at=now) if safe else None
+
+
+def write_begun(pool: Pool, now: float, *, spec: PoolSpec, write: GroupWrite) -> Change | None:
+    known = pool.status.group
+    if known is None or pool.paused(spec):
+        return None
+    builder = ChangeBuilder(pool, now)
+    builder.update(group=replace(known, pending=write))
+    if write.machines:
+        builder.note("removing", *write.machines)
+    else:
+        builder.note(f"resizing the group from {write.size_before} to {write.size}")
+    return builder.change("backend")
+
+
+def write_ended(
+    pool: Pool, now: float, *, spec: PoolSpec, write: GroupWrite, fault: Fault | None
+) -> Change | None:
+    known = pool.status.group
+    if known is None or pool.corruption:
+        return None
+    builder = ChangeBuilder(pool, now)
+    builder.note(f"the write failed ({fault})" if fault else "the write was accepted")
+    if known.pending and known.pending.at == write.at:
+        may_show = fault is None or fault.kind is ErrorKind.TRANSIENT
+        pending = replace(write, tried_at=now, accepted=fault is None) if may_show else None
+        builder.update(group=replace(known, pending=pending))
+    if fault and write.machines:
+        for machine in awaiting_removal(pool):
+            if machine.name in write.machines:
+                builder.put(machine.with_error(fault), "not removed")
+    elif fault and write.size > write.size_before:
+        for machine in unfilled(pool):
+            if machine.recorded_at > write.at or (machine.created_at or now) < write.at:
+                continue
+            if fault.kind.passes:
+                builder.put(machine.with_error(fault), "waiting")
+            else:
+                builder.fail(machine, fault, spec)
+    return builder.change("backend")
