@@ -80,7 +80,7 @@ async def test_a_group_that_does_not_count_instances_is_refused(make_group):
         assert "not a number of instances" in (await fault_of(driver.list_group())).message
 
 
-async def test_each_trap_has_a_warning_or_a_condition(make_group):
+async def test_each_risky_setting_has_a_warning_or_a_condition(make_group):
     group = make_group(1)
     driver = driver_for(group)
     zones = {"AvailabilityZones": ["eu-west-1a", "eu-west-1b"]}
@@ -163,11 +163,11 @@ async def test_an_instance_of_another_group_is_not_terminated(make_group):
 async def test_a_terminate_whose_reply_is_lost_is_sent_once(make_group):
     group = make_group(3, slow=True)
     driver = driver_for(group)
-    named = (await driver.list_group()).members[:1]
+    requested = (await driver.list_group()).members[:1]
     group.lose_next_reply()
-    assert (await fault_of(driver.remove(named))).kind is ErrorKind.TRANSIENT
-    await driver.remove(named)
-    assert (group.writes, group.desired()) == ([(TERMINATE, named[0].name)], 2)
+    assert (await fault_of(driver.remove(requested))).kind is ErrorKind.TRANSIENT
+    await driver.remove(requested)
+    assert (group.writes, group.desired()) == ([(TERMINATE, requested[0].name)], 2)
 
 
 async def test_an_instance_that_vanishes_before_its_terminate_is_done(make_group):
@@ -281,7 +281,7 @@ def conditions(adapter):
 @pytest.mark.parametrize("protected", [True, False], ids=["protected", "unprotected"])
 def test_a_group_holds_its_size_through_an_outside_reset(make_group, make_adapter, protected):
     group = make_group(3, NewInstancesProtectedFromScaleIn=protected)
-    # Once the ended members are given up as lost, the condition is the failing write's instead.
+    # After lostAfter, the failing write's condition would take the place of Drift.
     adapter = make_adapter({"aws": {"driver": group.driver}}, reconcile={"lostAfter": "1h"})
     before = adapter.wait_running("aws", 3)
 

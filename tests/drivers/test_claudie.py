@@ -116,38 +116,38 @@ def test_a_build_that_fails_between_two_listings_is_not_drift(manager, trial):
     assert (len(trial.machines(Phase.FAILED)), trial.due()) == (1, [])
 
 
-def test_a_node_that_inherits_the_id_of_a_named_one_stays(manager, trial):
+def test_a_node_that_inherits_the_id_of_a_deleted_one_stays(manager, trial):
     trial.increase(1)
     trial.settle()
-    (named,) = trial.machines(Phase.RUNNING)
-    trial.delete(named)
+    (requested,) = trial.machines(Phase.RUNNING)
+    trial.delete(requested)
     del manager.pool.nodes[0]
     manager.add_nodes(1)
     trial.settle()
-    (heir,) = trial.machines(Phase.RUNNING)
-    assert heir.provider_id == named.provider_id == "claudie://workers-a1b2c3d-01"
+    (successor,) = trial.machines(Phase.RUNNING)
+    assert successor.provider_id == requested.provider_id == "claudie://workers-a1b2c3d-01"
     assert len(manager.writes) == 1
 
 
-async def test_a_name_that_changed_hands_since_the_listing_is_not_marked(manager, driver):
-    named = await first_member(driver)
+async def test_a_name_that_was_reused_since_the_listing_is_not_marked(manager, driver):
+    requested = await first_member(driver)
     del manager.pool.nodes[0]
     manager.add_nodes(1)
-    await driver.remove(named)
+    await driver.remove(requested)
     assert not manager.writes
 
 
 async def test_a_repeated_removal_lowers_the_size_once(manager, driver):
-    named = await first_member(driver)
-    await driver.remove(named)
-    await driver.remove(named)
+    requested = await first_member(driver)
+    await driver.remove(requested)
+    await driver.remove(requested)
     assert manager.sizes.targetSize == 2
 
 
 async def test_a_running_build_is_busy_and_no_problem(manager, driver):
-    named = await first_member(driver)
+    requested = await first_member(driver)
     manager.begin("Adding a load balancer")
-    for call in (driver.resize(4), driver.remove(named)):
+    for call in (driver.resize(4), driver.remove(requested)):
         assert str(await failure(call)) == "busy: waiting for Claudie: Adding a load balancer"
     listing = await driver.list_group()
     assert (listing.problem, listing.launch_failure, listing.can_lower) == ("", None, False)
@@ -155,9 +155,9 @@ async def test_a_running_build_is_busy_and_no_problem(manager, driver):
 
 
 async def test_a_build_that_starts_just_before_a_write_is_busy(manager, driver):
-    named = await first_member(driver)
+    requested = await first_member(driver)
     manager.after_read = lambda: manager.begin("Adding nodes")
-    assert (await failure(driver.remove(named))).kind is ErrorKind.BUSY
+    assert (await failure(driver.remove(requested))).kind is ErrorKind.BUSY
     assert len(manager.writes) == 1
 
 
@@ -177,9 +177,9 @@ async def test_a_failed_build_of_another_pool_is_a_problem_but_no_launch_failure
     ("switch", "kind"), [("refuse_reads", "busy"), ("refuse_writes", "transient")]
 )
 async def test_a_removal_is_in_doubt_only_once_it_was_sent(manager, driver, switch, kind):
-    named = await first_member(driver)
+    requested = await first_member(driver)
     setattr(manager, switch, StatusCode.INTERNAL)
-    assert (await failure(driver.remove(named))).kind == kind
+    assert (await failure(driver.remove(requested))).kind == kind
 
 
 async def test_the_size_never_goes_below_the_nodes_that_exist(manager, driver):
@@ -187,7 +187,7 @@ async def test_the_size_never_goes_below_the_nodes_that_exist(manager, driver):
     assert not manager.writes
 
 
-async def test_at_claudies_minimum_a_named_node_is_replaced(manager, driver):
+async def test_at_claudies_minimum_a_removed_node_is_replaced(manager, driver):
     manager.sizes.min = 3
     await driver.remove(await first_member(driver))
     assert manager.pool.nodes[0].status == pb.Node.MarkedForDeletion

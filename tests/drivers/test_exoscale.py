@@ -100,8 +100,8 @@ async def failure(call):
 def grow_and_evict(rig, trial):
     trial.increase(2)
     trial.settle()
-    named, *kept = trial.machines(Phase.RUNNING)
-    trial.delete(named)
+    requested, *kept = trial.machines(Phase.RUNNING)
+    trial.delete(requested)
     trial.settle()
     assert sorted(rig.provider_ids()) == sorted(machine.provider_id for machine in kept)
     assert rig.cloud.size == len(kept) > 0
@@ -167,17 +167,17 @@ async def test_a_size_below_the_members_is_never_sent(cloud, driver):
 async def test_only_members_that_are_staying_are_evicted(cloud, driver):
     kept, _, leaving = cloud.add(), cloud.add(), cloud.add("destroying")
     cloud.size = 2
-    stranger = Listed("stranger", State.RUNNING, f"exoscale://{uuid4()}")
-    await driver.remove([*(await driver.list_group()).members[1:], stranger])
+    foreign = Listed("foreign", State.RUNNING, f"exoscale://{uuid4()}")
+    await driver.remove([*(await driver.list_group()).members[1:], foreign])
     assert (cloud.size, kept["state"], leaving["state"]) == (1, "running", "destroying")
 
 
 async def test_an_eviction_that_is_still_under_way_is_not_sent_again(cloud, driver):
     cloud.add(), cloud.add()
-    named = (await driver.list_group()).members[:1]
+    requested = (await driver.list_group()).members[:1]
     cloud.lose_next_reply = True
-    assert (await failure(driver.remove(named))).fault.kind == "transient"
-    assert (await failure(driver.remove(named))).fault.kind == "busy"
+    assert (await failure(driver.remove(requested))).fault.kind == "transient"
+    assert (await failure(driver.remove(requested))).fault.kind == "busy"
     assert (len(cloud.writes), cloud.refused) == (1, [])
 
 
@@ -221,7 +221,7 @@ async def test_a_listing_that_leaves_out_a_member_is_an_error(cloud, driver):
 
 
 @pytest.mark.parametrize("key", ["instancePool", "nodepool"])
-async def test_a_missing_pool_is_an_error_with_a_cure(build, key):
+async def test_a_missing_pool_is_an_error_with_a_hint(build, key):
     fault = (await failure(build(**{"instancePool": None, key: str(uuid4())}).list_group())).fault
     assert fault.kind == "invalid"
     assert "check the zone" in fault.message
@@ -308,13 +308,13 @@ async def test_a_request_that_hangs_times_out(build, monkeypatch):
     ],
     ids=["no id", "two ids", "a name", "zone", "endpoint"],
 )
-def test_bad_settings_name_the_cure(build, keys, hint):
+def test_bad_settings_get_a_hint(build, keys, hint):
     with pytest.raises(ValidationError, match=hint):
         build(**keys)
 
 
 @pytest.mark.parametrize("wrong", ["request", "reply"])
-def test_the_stand_in_fails_a_test_that_strays_from_the_openapi_file(wrong):
+def test_the_fake_api_fails_a_test_that_strays_from_the_openapi_file(wrong):
     cloud = Exoscale(owned=False)
     cloud.add("dancing")
     with pytest.raises(SpecError), serve(cloud) as url, pytest.raises(RequestException):  # noqa: PT012

@@ -113,7 +113,7 @@ async def test_a_server_of_another_owner_is_left_alone(cloud, make_driver, forei
     assert server["status"] == "running"
 
 
-async def test_a_delete_spares_a_newer_server_of_the_same_name(cloud, make_driver):
+async def test_a_delete_keeps_a_newer_server_of_the_same_name(cloud, make_driver):
     server = cloud.add("a", labels())
     await make_driver().delete("a", "hcloud://1")
     assert server["status"] == "running"
@@ -126,7 +126,7 @@ async def test_a_server_that_goes_just_before_its_delete_is_deleted(cloud, make_
     assert cloud.requests[-1].method == "DELETE"
 
 
-async def test_a_protected_server_is_reported_with_the_cure(cloud, make_driver):
+async def test_a_protected_server_is_reported_with_a_hint(cloud, make_driver):
     cloud.add("a", labels())["protection"] = {"delete": True}
     assert "turn off" in str(await failure(make_driver().delete("a", "")))
 

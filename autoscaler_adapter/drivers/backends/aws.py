@@ -1,7 +1,7 @@
 """An EC2 Auto Scaling group.
 
-AWS leaves instances in standby out of the desired capacity. They still exist, so here they are part
-of the size: otherwise each would look like drift, and putting it back would launch another.
+AWS leaves instances in standby out of the desired capacity. This driver counts them in the size.
+Otherwise each would look like drift, and undoing that drift would launch another instance.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ _NO_CREDENTIALS = (
     exceptions.TokenRetrievalError,
 )
 
-# A failed launch has prose, and only sometimes a code in it. Quota prose speaks of capacity too.
+# A failed launch has only free text. Quota messages also mention capacity, so try _QUOTA first.
 _QUOTA = re.compile(r"quota|(vcpu|instance|volume) ?limit|spot ?instance ?count", re.IGNORECASE)
 _CAPACITY = re.compile(
     r"sufficient.*capacity|unfulfillable|no spot capacity|capacity-not-available"
@@ -103,20 +103,20 @@ class AwsDriver(GroupDriver[AwsSettings]):
             return listing
         try:
             return await self._with_launch_failure(listing)
-        except DriverError as error:  # the members are known all the same
+        except DriverError as error:  # the member list is still valid
             if error.fault.kind.passes:
                 return listing
             return replace(listing, problem=f"failed launches cannot be seen: {error}")
 
     async def remove(self, members: Sequence[Listed]) -> None:
-        # Terminating goes by instance id alone, whichever group the instance is in by now.
-        named = {member.name for member in members}
-        doomed = [i for i in _present(await self._describe()) if i["InstanceId"] in named]
-        for done, instance in enumerate(doomed):
+        # The terminate call takes no group name, so check that each instance is still in ours.
+        requested = {member.name for member in members}
+        instances = [i for i in _present(await self._describe()) if i["InstanceId"] in requested]
+        for done, instance in enumerate(instances):
             try:
                 await self._terminate(instance)
             except DriverError as error:
-                if done and error.fault.kind is ErrorKind.BUSY:  # which would say nothing was done
+                if done and error.fault.kind is ErrorKind.BUSY:  # BUSY means that nothing was done
                     raise DriverError(ErrorKind.TRANSIENT, error.fault.message) from None
                 if "Instance Id not found" not in error.fault.message:
                     raise
@@ -194,13 +194,13 @@ class AwsDriver(GroupDriver[AwsSettings]):
 
     async def _call(self, request: Callable[[AutoScalingClient], _T]) -> _T:
         try:
-            # In two steps, so that a call cancelled while it looks for credentials sends nothing.
+            # Two steps, so that a call cancelled during the credential lookup sends nothing.
             return await blocking(request, self._client or await blocking(self._connect))
         except (exceptions.ClientError, exceptions.BotoCoreError) as error:
-            typed = _typed(error)
-            if typed.fault.kind is ErrorKind.AUTH:
-                self._client = None  # a client never looks for other credentials
-            raise typed from None
+            failure = _driver_error(error)
+            if failure.fault.kind is ErrorKind.AUTH:
+                self._client = None  # only a new client looks for credentials again
+            raise failure from None
 
     def _connect(self) -> AutoScalingClient:
         with self._connecting:
@@ -252,7 +252,7 @@ def _suspended(group: Group, process: str) -> bool:
 
 
 def _can_lower(group: Group) -> bool:
-    """A launch may land just before the write, and AWS then ends any unprotected instance."""
+    """If an instance launches just before the write, AWS terminates any unprotected one."""
     return _suspended(group, "Launch") or all(
         i["ProtectedFromScaleIn"] and _state(i) is not State.CREATING for i in _present(group)
     )
@@ -306,7 +306,7 @@ def _launch_fault(message: str) -> Fault:
     return Fault(ErrorKind.CAPACITY if _CAPACITY.search(message) else ErrorKind.INVALID, message)
 
 
-def _typed(error: exceptions.ClientError | exceptions.BotoCoreError) -> DriverError:
+def _driver_error(error: exceptions.ClientError | exceptions.BotoCoreError) -> DriverError:
     if isinstance(error, _NO_CREDENTIALS):
         return DriverError(ErrorKind.AUTH, f"{error}; give the adapter an IAM role or access keys")
     if isinstance(error, exceptions.NoRegionError):

@@ -30,7 +30,7 @@ _T = TypeVar("_T")
 
 _TIMEOUT = 30.0
 _CHANNEL_OPTIONS = (
-    ("grpc.max_receive_message_length", 64 << 20),  # a config comes whole
+    ("grpc.max_receive_message_length", 64 << 20),  # GetConfig has no paging
     ("grpc.enable_http_proxy", 0),  # replies hold credentials, in plain text
 )
 _STATES = {
@@ -46,7 +46,7 @@ _KINDS = {
     grpc.StatusCode.UNAUTHENTICATED: ErrorKind.AUTH,
     grpc.StatusCode.PERMISSION_DENIED: ErrorKind.AUTH,
 }
-_CURES = {
+_HINTS = {
     grpc.StatusCode.NOT_FOUND: "; check driver.config, driver.cluster and driver.nodepool",
     grpc.StatusCode.UNIMPLEMENTED: "; driver.address must be the manager of Claudie 0.14.1+",
 }
@@ -61,7 +61,7 @@ class ClaudieSettings(Settings):
 
 @dataclass(frozen=True, slots=True)
 class _NodePool:
-    """All that is kept of a reply, the rest of which holds credentials."""
+    """The part of a reply that we keep. The rest of it holds credentials."""
 
     name: str
     node_prefix: str
@@ -99,12 +99,12 @@ class Claudie(GroupDriver[ClaudieSettings]):
                 nodepool=pool.name,
                 targetSize=size,
             )
-            reply = await self._ask(manager.NodePoolUpdateTargetSize(request, timeout=_TIMEOUT))
-            if reply.targetSize != size:  # the manager's way to ignore a request
+            reply = await self._call(manager.NodePoolUpdateTargetSize(request, timeout=_TIMEOUT))
+            if reply.targetSize != size:  # the manager ignores a pool with a fixed count
                 raise _not_autoscaled(pool.name)
 
     async def _mark(self, manager: "ManagerServiceAsyncStub", member: Listed) -> None:
-        """Look first: a second mark lowers the size again, and the name may have changed hands."""
+        """Read first: a second mark lowers the size again, and a new node may have the name."""
         pool = await self._read(manager, unanswered=ErrorKind.BUSY)
         found = next((m for m in pool.listing.members if m.name == member.name), None)
         if not found or found.state is State.DELETING or found.incarnation != member.incarnation:
@@ -118,7 +118,7 @@ class Claudie(GroupDriver[ClaudieSettings]):
             # At its own minimum Claudie refuses to go lower, but will replace the node.
             shouldDecrementDesiredCapacity=pool.listing.size > pool.listing.min_size,
         )
-        await self._ask(manager.MarkNodeForDeletion(request, timeout=_TIMEOUT))
+        await self._call(manager.MarkNodeForDeletion(request, timeout=_TIMEOUT))
 
     @asynccontextmanager
     async def _manager(self) -> AsyncIterator["ManagerServiceAsyncStub"]:
@@ -128,14 +128,14 @@ class Claudie(GroupDriver[ClaudieSettings]):
 
     async def _read(self, manager: "ManagerServiceAsyncStub", unanswered: ErrorKind) -> _NodePool:
         request = pb.GetConfigRequest(name=self.settings.config)
-        reply = await self._ask(manager.GetConfig(request, timeout=_TIMEOUT), unanswered)
+        reply = await self._call(manager.GetConfig(request, timeout=_TIMEOUT), unanswered)
         reply.DiscardUnknownFields()
         clusters = reply.config.clusters
         if self.settings.cluster not in clusters:
             raise _missing("cluster", self.settings.cluster, list(clusters))
         return _node_pool(clusters[self.settings.cluster], self.settings.nodepool)
 
-    async def _ask(self, call: Awaitable[_T], unanswered: ErrorKind = ErrorKind.TRANSIENT) -> _T:
+    async def _call(self, call: Awaitable[_T], unanswered: ErrorKind = ErrorKind.TRANSIENT) -> _T:
         manager = f"Claudie's manager at {self.settings.address}"
         try:
             reply = await call
@@ -143,7 +143,7 @@ class Claudie(GroupDriver[ClaudieSettings]):
             code, details = error.code(), error.details() or ""
             # A running build is refused as INTERNAL, like a failed write to Claudie's database.
             kind = ErrorKind.BUSY if "on going changes" in details else _KINDS.get(code, unanswered)
-            message = f"{manager}: {details} ({code.name}){_CURES.get(code, '')}"
+            message = f"{manager}: {details} ({code.name}){_HINTS.get(code, '')}"
             raise DriverError(kind, message) from None
         if reply is None:  # what gRPC returns for bytes that do not parse
             raise DriverError(unanswered, f"{manager} sent a reply that cannot be read")
@@ -175,7 +175,7 @@ def _node_pool(cluster: pb.ClusterState, name: str) -> _NodePool:
         size=sizes.targetSize,
         min_size=sizes.min,
         max_size=sizes.max,
-        # Claudie gives only text, and capacity is what makes the autoscaler try another pool.
+        # Claudie gives no error class. Capacity makes the autoscaler try another pool.
         launch_failure=Fault(ErrorKind.CAPACITY, problem) if scale_up_failed else None,
         can_lower=not blocked_by and all(m.state is not State.DELETING for m in members),
         gives_up=True,

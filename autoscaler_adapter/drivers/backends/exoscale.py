@@ -70,12 +70,12 @@ _BY_REASON = {
 }
 # These have no status or reason of their own, so the text decides.
 _BY_TEXT = {
-    "locked by nodepool": ErrorKind.BUSY,  # it got an owner just now, which the next try finds
+    "locked by nodepool": ErrorKind.BUSY,  # a new owner, which the next attempt looks up
     r"rate.?limit": ErrorKind.BUSY,
     r"quota|limit.*(exceeded|reached)|maximum number of resources": ErrorKind.QUOTA,
     r"(insufficient|not enough) capacity": ErrorKind.CAPACITY,
 }
-_CURES = {
+_HINTS = {
     ErrorKind.AUTH: "; check apiKey, apiSecret, the key's IAM role and this host's clock",
     ErrorKind.QUOTA: "; ask Exoscale for a higher quota, or lower the pool's max",
 }
@@ -132,7 +132,7 @@ class _Group:
 
 class Exoscale(GroupDriver[ExoscaleSettings]):
     settings_model = ExoscaleSettings
-    timeout = 600.0  # a write lasts as long as its operation, which alone tells why it failed
+    timeout = 600.0  # a write waits for its operation, the only place that says why it failed
 
     def __init__(self, settings: ExoscaleSettings, context: PoolContext) -> None:
         super().__init__(settings, context)
@@ -152,9 +152,9 @@ class Exoscale(GroupDriver[ExoscaleSettings]):
 
     async def remove(self, members: Sequence[Listed]) -> None:
         group = await self._read_before_write()
-        # What evicting a stranger, or a member twice, does to the size is not documented.
-        named = {member.provider_id for member in members}
-        ids = [each.removeprefix(_SCHEME) for each in _staying(group) if each in named]
+        # Exoscale does not document what evicting a non-member, or a member twice, does.
+        requested = {member.provider_id for member in members}
+        ids = [each.removeprefix(_SCHEME) for each in _staying(group) if each in requested]
         if ids:
             call = "evict-sks-nodepool-members" if group.owned else "evict-instance-pool-members"
             await self._write(group, call, instances=ids)
@@ -230,7 +230,7 @@ class Exoscale(GroupDriver[ExoscaleSettings]):
         except DriverError as error:
             if error.fault.kind is not ErrorKind.TRANSIENT:
                 raise
-            message = error.fault.message  # nothing was sent, so no outcome is in doubt
+            message = error.fault.message  # BUSY, because no write has been sent
             raise DriverError(ErrorKind.BUSY, message, retry_after=error.retry_after) from None
 
     async def _write(self, group: _Group, call: str, **body: object) -> None:
@@ -262,7 +262,7 @@ class Exoscale(GroupDriver[ExoscaleSettings]):
 
 
 class _WithTimeout(HTTPAdapter):
-    """The SDK sets none."""
+    """The SDK sets no request timeout."""
 
     def send(self, request: PreparedRequest, *args: Any, **kwargs: Any) -> Response:
         kwargs["timeout"] = _REQUEST_TIMEOUT
@@ -289,7 +289,7 @@ def _refused(call: str, response: Response) -> DriverError:
     kind = ErrorKind.TRANSIENT if status >= 500 else _BY_STATUS.get(status, ErrorKind.INVALID)
     if not kind.passes:
         kind = _by_text(text) or kind
-    hint = "; check the zone and the id" if status == 404 else _CURES.get(kind, "")
+    hint = "; check the zone and the id" if status == 404 else _HINTS.get(kind, "")
     return DriverError(kind, f"{call} answered {status}: {text}{hint}", retry_after=wait)
 
 
@@ -301,7 +301,7 @@ def _failed(call: str, operation: _Json) -> DriverError:
     if kind is ErrorKind.CAPACITY and call.startswith("evict"):
         kind = ErrorKind.TRANSIENT  # some of the members may have gone
     message = f"{call} failed ({reason}): {text or 'Exoscale gave no details'}"
-    return DriverError(kind, message + _CURES.get(kind, ""))
+    return DriverError(kind, message + _HINTS.get(kind, ""))
 
 
 def _by_text(text: str) -> ErrorKind | None:

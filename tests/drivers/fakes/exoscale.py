@@ -110,7 +110,7 @@ class Exoscale:
         self.next_outcome = None  # the next operation ends with these fields, and does nothing
         self.before = {}  # by operation: run once, first; a Reply that it returns is the answer
         self.writes, self.refused, self.picked = [], [], []
-        self._stranger = _instance(str(uuid4()), "running")
+        self._foreign = _instance(str(uuid4()), "running")
         self._operations, self._pending = {}, None
         self._lock = threading.Lock()
 
@@ -154,7 +154,7 @@ class Exoscale:
         match name:
             case "list-instances":
                 manager = request.query.get("manager-id")
-                every = [self._stranger, *self.members]
+                every = [self._foreign, *self.members]
                 return {"instances": [i for i in every if manager in (None, i["manager"]["id"])]}
             case "list-sks-clusters":
                 return {"sks-clusters": self._clusters()}
@@ -175,9 +175,9 @@ class Exoscale:
                     "scaling-up" if self.size > before else "scaling-down", self._fit
                 )
             case "evict-instance-pool-members" | "evict-sks-nodepool-members":
-                named = request.json()["instances"]
-                return self._begin("scaling-down", lambda: self._evict(named))
-        raise AssertionError(f"the stand-in has no {name}")
+                evicted = request.json()["instances"]
+                return self._begin("scaling-down", lambda: self._evict(evicted))
+        raise AssertionError(f"the fake API has no {name}")
 
     def _pool(self):
         refs = [{"id": member["id"]} for member in self.members]
@@ -190,7 +190,7 @@ class Exoscale:
         def nodepool(id_, pool_id, size, state):
             return {"id": id_, "instance-pool": {"id": pool_id}, "size": size, "state": state}
 
-        other = nodepool(str(uuid4()), self._stranger["manager"]["id"], 1, "running")
+        other = nodepool(str(uuid4()), self._foreign["manager"]["id"], 1, "running")
         ours = nodepool(self.nodepool_id, self.pool_id, self.size, self.nodepool_state)
         return [
             {"id": str(uuid4())},
@@ -212,12 +212,12 @@ class Exoscale:
             self._pending = self.next_outcome = None
             self.state = self.nodepool_state = "running"
 
-    def _evict(self, named):
+    def _evict(self, evicted):
         """The worst that the file allows: the size drops for each id, member or not."""
         for member in self.members:
-            if member["id"] in named:
+            if member["id"] in evicted:
                 member["state"] = "destroying"
-        self.size = max(0, self.size - len(named))
+        self.size = max(0, self.size - len(evicted))
         return self._fit()
 
     def _fit(self):

@@ -1,4 +1,4 @@
-"""A loopback HTTP server for a stand-in, which handles one request at a time."""
+"""A loopback HTTP server for a fake API, which handles one request at a time."""
 
 import json
 import threading

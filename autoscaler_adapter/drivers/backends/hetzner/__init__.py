@@ -86,7 +86,7 @@ class Hetzner(MachineDriver[HetznerSettings]):
 
     async def create(self, name: str) -> None:
         try:
-            await self._project.request("POST", "/servers", json=self._order(name))
+            await self._project.request("POST", "/servers", json=self._create_body(name))
         except ApiError as error:
             # An earlier attempt may have taken the name, or the last of the quota or capacity.
             taken = error.code == "uniqueness_error"
@@ -113,9 +113,9 @@ class Hetzner(MachineDriver[HetznerSettings]):
     def _owns(self, server: Server) -> bool:
         return self._labels.items() <= server.labels.items()
 
-    def _order(self, name: str) -> dict[str, object]:
+    def _create_body(self, name: str) -> dict[str, object]:
         settings = self.settings
-        order = {
+        body = {
             "name": name,
             "labels": self._labels,
             "server_type": settings.server_type,
@@ -126,7 +126,7 @@ class Hetzner(MachineDriver[HetznerSettings]):
             "networks": settings.networks,
             "firewalls": [{"firewall": firewall} for firewall in settings.firewalls],
         }
-        return {key: value for key, value in order.items() if value}
+        return {key: value for key, value in body.items() if value}
 
 
 def _provider_id(server: Server) -> str:

@@ -13,7 +13,7 @@ from autoscaler_adapter.drivers import DriverError, ErrorKind, blocking
 # A project gets 3,600 requests an hour. Listings take at most a fifth, which leaves the rest to
 # writes, the cloud controller manager and the CSI driver.
 SECONDS_PER_PAGE = 5.0
-THROTTLED_FOR = 30.0  # one request comes back each second
+THROTTLED_FOR = 30.0  # the limit refills by one request a second
 
 _TIMEOUT = 30.0
 _PAGE_SIZE = 50
@@ -29,7 +29,7 @@ _CODES: dict[ErrorKind, tuple[str | int, ...]] = {
         *(200, 201, 408, *range(500, 600)),
     ),
 }
-_CURES: dict[str | int, str] = {
+_HINTS: dict[str | int, str] = {
     "unauthorized": "check driver.token",
     "token_readonly": "use a token with Read & Write permission",
     "resource_limit_exceeded": "ask Hetzner to raise the project's limits",
@@ -41,7 +41,7 @@ class ApiError(DriverError):
     def __init__(self, error: hcloud.APIException) -> None:
         self.code = error.code
         kind = next((k for k, codes in _CODES.items() if error.code in codes), ErrorKind.INVALID)
-        hint = f"; {_CURES[error.code]}" if error.code in _CURES else ""
+        hint = f"; {_HINTS[error.code]}" if error.code in _HINTS else ""
         super().__init__(kind, f"Hetzner: {error.message} ({error.code}){hint}")
 
 
@@ -63,10 +63,10 @@ class Project:
         self._latest: tuple[int, list[Server] | DriverError] = (0, [])
 
     async def servers(self) -> list[Server]:
-        """Those that the selector matches, from a listing that begins after this call does.
+        """The cluster's servers, from a listing that begins after this call does.
 
-        An earlier one would pass for proof about writes that it has not seen. So callers queue up,
-        the first lists when the next listing is due, and the others take its answer.
+        An older listing could miss the caller's latest writes. Callers queue up: the first one
+        lists when the next listing is due, and the others share its result.
         """
         too_early = self._listings_begun
         async with self._listing:
