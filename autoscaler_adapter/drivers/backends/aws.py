@@ -7,7 +7,6 @@ Otherwise each would look like drift, and undoing that drift would launch anothe
 from __future__ import annotations
 
 import re
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
@@ -24,9 +23,9 @@ from autoscaler_adapter.drivers import (
     GroupDriver,
     GroupListing,
     Listed,
-    PoolContext,
     Settings,
     State,
+    Url,
     blocking,
 )
 
@@ -71,7 +70,7 @@ _CAPACITY = re.compile(
 class AwsSettings(Settings):
     group: str = Field(min_length=1, max_length=255)
     region: str | None = None
-    endpoint: str | None = None
+    endpoint: Url | None = None
 
     @field_validator("region")
     @classmethod
@@ -80,21 +79,10 @@ class AwsSettings(Settings):
             raise ValueError(f"{region!r} is not a region; write one like eu-west-1")
         return region
 
-    @field_validator("endpoint")
-    @classmethod
-    def _is_a_url(cls, endpoint: str | None) -> str | None:
-        if endpoint is not None and not re.fullmatch(r"https?://\S+", endpoint):
-            raise ValueError(f"{endpoint!r} is not a URL; start it with https://")
-        return endpoint
-
 
 class AwsDriver(GroupDriver[AwsSettings]):
     settings_model = AwsSettings
-
-    def __init__(self, settings: AwsSettings, context: PoolContext) -> None:
-        super().__init__(settings, context)
-        self._client: AutoScalingClient | None = None
-        self._connecting = threading.Lock()
+    _client: AutoScalingClient | None = None
 
     async def list_group(self) -> GroupListing:
         group = await self._describe()
@@ -150,7 +138,7 @@ class AwsDriver(GroupDriver[AwsSettings]):
                     return group
             raise DriverError(
                 ErrorKind.INVALID,
-                f"there is no Auto Scaling group {name!r} in {client.meta.region_name}; "
+                f"there is no Auto Scaling group {name!r} in {client.meta.region_name}",
                 "check `group`, `region` and the account of the credentials",
             )
 
@@ -158,7 +146,7 @@ class AwsDriver(GroupDriver[AwsSettings]):
         if _weighted(group):
             raise DriverError(
                 ErrorKind.INVALID,
-                f"the capacity of the group {name!r} is not a number of instances; "
+                f"the capacity of the group {name!r} is not a number of instances",
                 "remove its instance weights, and set its desired capacity type to units",
             )
         return group
@@ -203,14 +191,11 @@ class AwsDriver(GroupDriver[AwsSettings]):
             raise failure from None
 
     def _connect(self) -> AutoScalingClient:
-        with self._connecting:
-            self._client = client = self._client or boto3.Session().client(
-                "autoscaling",
-                region_name=self.settings.region,
-                endpoint_url=self.settings.endpoint,
-                config=_CLIENT,
-            )
-            return client
+        region, url = self.settings.region, self.settings.endpoint
+        self._client = boto3.Session().client(
+            "autoscaling", region_name=region, endpoint_url=url, config=_CLIENT
+        )
+        return self._client
 
 
 def _listing(group: Group) -> GroupListing:
@@ -308,9 +293,11 @@ def _launch_fault(message: str) -> Fault:
 
 def _driver_error(error: exceptions.ClientError | exceptions.BotoCoreError) -> DriverError:
     if isinstance(error, _NO_CREDENTIALS):
-        return DriverError(ErrorKind.AUTH, f"{error}; give the adapter an IAM role or access keys")
+        return DriverError(
+            ErrorKind.AUTH, str(error), "give the adapter an IAM role or access keys"
+        )
     if isinstance(error, exceptions.NoRegionError):
-        return DriverError(ErrorKind.INVALID, "no AWS region is set; add `region` to the driver")
+        return DriverError(ErrorKind.INVALID, "no AWS region is set", "add `region` to the driver")
     if not isinstance(error, exceptions.ClientError):
         return DriverError(ErrorKind.TRANSIENT, str(error))
     detail = error.response.get("Error", {})
@@ -319,7 +306,7 @@ def _driver_error(error: exceptions.ClientError | exceptions.BotoCoreError) -> D
     if _BUSY.search(code) or status == 429:
         return DriverError(ErrorKind.BUSY, message)
     if _AUTH.search(code) or status in (401, 403):
-        return DriverError(ErrorKind.AUTH, f"{message}; check the credentials and their IAM policy")
+        return DriverError(ErrorKind.AUTH, message, "check the credentials and their IAM policy")
     unknown = status >= 500 or status == 408 or code.startswith("RequestTimeout")
     return DriverError(ErrorKind.TRANSIENT if unknown else ErrorKind.INVALID, message)
 

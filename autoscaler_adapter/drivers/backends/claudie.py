@@ -1,8 +1,7 @@
 """An autoscaled node pool of a Claudie cluster, through Claudie's manager."""
 
 import re
-from collections.abc import AsyncIterator, Awaitable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
@@ -11,8 +10,8 @@ from pydantic import Field
 
 from autoscaler_adapter._pb import claudie_pb2 as pb
 from autoscaler_adapter._pb.claudie_pb2_grpc import ManagerServiceStub
-from autoscaler_adapter.config.fields import Address
 from autoscaler_adapter.drivers import (
+    Address,
     DriverError,
     ErrorKind,
     Fault,
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from autoscaler_adapter._pb.claudie_pb2_grpc import ManagerServiceAsyncStub
 
 _T = TypeVar("_T")
+_Rpc = Callable[["ManagerServiceAsyncStub"], Awaitable[_T]]
 
 _TIMEOUT = 30.0
 _CHANNEL_OPTIONS = (
@@ -47,8 +47,8 @@ _KINDS = {
     grpc.StatusCode.PERMISSION_DENIED: ErrorKind.AUTH,
 }
 _HINTS = {
-    grpc.StatusCode.NOT_FOUND: "; check driver.config, driver.cluster and driver.nodepool",
-    grpc.StatusCode.UNIMPLEMENTED: "; driver.address must be the manager of Claudie 0.14.1+",
+    grpc.StatusCode.NOT_FOUND: "check driver.config, driver.cluster and driver.nodepool",
+    grpc.StatusCode.UNIMPLEMENTED: "driver.address must be the manager of Claudie 0.14.1+",
 }
 
 
@@ -77,35 +77,32 @@ class Claudie(GroupDriver[ClaudieSettings]):
     settings_model = ClaudieSettings
 
     async def list_group(self) -> GroupListing:
-        async with self._manager() as manager:
-            return (await self._read(manager, unanswered=ErrorKind.TRANSIENT)).listing
+        return (await self._read(unanswered=ErrorKind.TRANSIENT)).listing
 
     async def remove(self, members: Sequence[Listed]) -> None:
-        async with self._manager() as manager:
-            for member in members:
-                await self._mark(manager, member)
+        for member in members:
+            await self._mark(member)
 
     async def resize(self, size: int) -> None:
-        async with self._manager() as manager:
-            pool = await self._read(manager, unanswered=ErrorKind.BUSY)
-            if size == pool.listing.size:
-                return
-            pool.require_idle()
-            if size < min(pool.listing.size, len(pool.listing.members)):
-                raise DriverError(ErrorKind.BUSY, f"at size {size}, Claudie would pick a node")
-            request = pb.NodePoolUpdateTargetSizeRequest(
-                config=self.settings.config,
-                cluster=self.settings.cluster,
-                nodepool=pool.name,
-                targetSize=size,
-            )
-            reply = await self._call(manager.NodePoolUpdateTargetSize(request, timeout=_TIMEOUT))
-            if reply.targetSize != size:  # the manager ignores a pool with a fixed count
-                raise _not_autoscaled(pool.name)
+        pool = await self._read(unanswered=ErrorKind.BUSY)
+        if size == pool.listing.size:
+            return
+        pool.require_idle()
+        if size < min(pool.listing.size, len(pool.listing.members)):
+            raise DriverError(ErrorKind.BUSY, f"at size {size}, Claudie would pick a node")
+        request = pb.NodePoolUpdateTargetSizeRequest(
+            config=self.settings.config,
+            cluster=self.settings.cluster,
+            nodepool=pool.name,
+            targetSize=size,
+        )
+        reply = await self._call(lambda m: m.NodePoolUpdateTargetSize(request, timeout=_TIMEOUT))
+        if reply.targetSize != size:  # the manager ignores a pool with a fixed count
+            raise _not_autoscaled(pool.name)
 
-    async def _mark(self, manager: "ManagerServiceAsyncStub", member: Listed) -> None:
+    async def _mark(self, member: Listed) -> None:
         """Read first: a second mark lowers the size again, and a new node may have the name."""
-        pool = await self._read(manager, unanswered=ErrorKind.BUSY)
+        pool = await self._read(unanswered=ErrorKind.BUSY)
         found = next((m for m in pool.listing.members if m.name == member.name), None)
         if not found or found.state is State.DELETING or found.incarnation != member.incarnation:
             return
@@ -118,33 +115,30 @@ class Claudie(GroupDriver[ClaudieSettings]):
             # At its own minimum Claudie refuses to go lower, but will replace the node.
             shouldDecrementDesiredCapacity=pool.listing.size > pool.listing.min_size,
         )
-        await self._call(manager.MarkNodeForDeletion(request, timeout=_TIMEOUT))
+        await self._call(lambda m: m.MarkNodeForDeletion(request, timeout=_TIMEOUT))
 
-    @asynccontextmanager
-    async def _manager(self) -> AsyncIterator["ManagerServiceAsyncStub"]:
-        """A channel for each call, since a lasting one would add its own reconnect backoff."""
-        async with grpc.aio.insecure_channel(self.settings.address, _CHANNEL_OPTIONS) as channel:
-            yield ManagerServiceStub(channel)
-
-    async def _read(self, manager: "ManagerServiceAsyncStub", unanswered: ErrorKind) -> _NodePool:
+    async def _read(self, unanswered: ErrorKind) -> _NodePool:
         request = pb.GetConfigRequest(name=self.settings.config)
-        reply = await self._call(manager.GetConfig(request, timeout=_TIMEOUT), unanswered)
+        reply = await self._call(lambda m: m.GetConfig(request, timeout=_TIMEOUT), unanswered)
         reply.DiscardUnknownFields()
         clusters = reply.config.clusters
         if self.settings.cluster not in clusters:
             raise _missing("cluster", self.settings.cluster, list(clusters))
         return _node_pool(clusters[self.settings.cluster], self.settings.nodepool)
 
-    async def _call(self, call: Awaitable[_T], unanswered: ErrorKind = ErrorKind.TRANSIENT) -> _T:
-        manager = f"Claudie's manager at {self.settings.address}"
+    async def _call(self, rpc: _Rpc[_T], unanswered: ErrorKind = ErrorKind.TRANSIENT) -> _T:
+        """A channel for each call, since a lasting one would add its own reconnect backoff."""
+        address = self.settings.address
+        manager = f"Claudie's manager at {address}"
         try:
-            reply = await call
+            async with grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS) as channel:
+                reply = await rpc(ManagerServiceStub(channel))
         except grpc.aio.AioRpcError as error:
             code, details = error.code(), error.details() or ""
             # A running build is refused as INTERNAL, like a failed write to Claudie's database.
             kind = ErrorKind.BUSY if "on going changes" in details else _KINDS.get(code, unanswered)
-            message = f"{manager}: {details} ({code.name}){_HINTS.get(code, '')}"
-            raise DriverError(kind, message) from None
+            message = f"{manager}: {details} ({code.name})"
+            raise DriverError(kind, message, _HINTS.get(code, "")) from None
         if reply is None:  # what gRPC returns for bytes that do not parse
             raise DriverError(unanswered, f"{manager} sent a reply that cannot be read")
         return reply
@@ -195,7 +189,7 @@ def _find(pools: Sequence[pb.NodePool], name: str) -> pb.NodePool:
     if len(found) > 1:
         names = " and ".join(pool.name for pool in found)
         hint = "wait for its rolling update, or give control and compute pools different names"
-        raise DriverError(ErrorKind.BUSY, f"Claudie has both {names}; {hint}")
+        raise DriverError(ErrorKind.BUSY, f"Claudie has both {names}", hint)
     return found[0]
 
 
@@ -207,12 +201,12 @@ def _member(node: pb.Node, prefix: str) -> Listed:
 
 def _missing(key: str, name: str, known: Sequence[str]) -> DriverError:
     hint = f"set driver.{key} to one of {', '.join(sorted(known))}" if known else "let it build one"
-    return DriverError(ErrorKind.INVALID, f"Claudie has no {key} {name!r}; {hint}")
+    return DriverError(ErrorKind.INVALID, f"Claudie has no {key} {name!r}", hint)
 
 
 def _not_autoscaled(name: str) -> DriverError:
     hint = "give it `autoscaler: {min, max}` in place of `count` in the InputManifest"
-    return DriverError(ErrorKind.INVALID, f"Claudie's nodepool {name} is not autoscaled; {hint}")
+    return DriverError(ErrorKind.INVALID, f"Claudie's nodepool {name} is not autoscaled", hint)
 
 
 DRIVER = Claudie

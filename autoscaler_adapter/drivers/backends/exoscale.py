@@ -27,9 +27,10 @@ from autoscaler_adapter.drivers import (
     PoolContext,
     Settings,
     State,
+    Url,
     blocking,
+    register_secret,
 )
-from autoscaler_adapter.telemetry import register_secret
 
 _Json = dict[str, Any]
 
@@ -76,8 +77,8 @@ _BY_TEXT = {
     r"(insufficient|not enough) capacity": ErrorKind.CAPACITY,
 }
 _HINTS = {
-    ErrorKind.AUTH: "; check apiKey, apiSecret, the key's IAM role and this host's clock",
-    ErrorKind.QUOTA: "; ask Exoscale for a higher quota, or lower the pool's max",
+    ErrorKind.AUTH: "check apiKey, apiSecret, the key's IAM role and this host's clock",
+    ErrorKind.QUOTA: "ask Exoscale for a higher quota, or lower the pool's max",
 }
 
 
@@ -87,7 +88,7 @@ class ExoscaleSettings(Settings):
     nodepool: str | None = None
     api_key: str = Field(min_length=1, repr=False)
     api_secret: str = Field(min_length=1, repr=False)
-    endpoint: str | None = None
+    endpoint: Url | None = None
 
     @field_validator("zone")
     @classmethod
@@ -104,13 +105,6 @@ class ExoscaleSettings(Settings):
         except ValueError:
             raise ValueError(f"{value!r} is not a UUID; give the id, not the name") from None
 
-    @field_validator("endpoint")
-    @classmethod
-    def _endpoint(cls, value: str | None) -> str | None:
-        if value is not None and not re.fullmatch(r"https?://[^\s/]\S*", value):
-            raise ValueError(f"{value!r} is not a URL; write it like https://HOST/v2")
-        return value and value.rstrip("/")
-
     @model_validator(mode="after")
     def _one_id(self) -> Self:
         if (self.instance_pool is None) == (self.nodepool is None):
@@ -125,9 +119,9 @@ class _Group:
     listing: GroupListing
     changing: str
     """What Exoscale is in the middle of, if anything."""
-    address: dict[str, str]
-    """The ids that a write takes."""
-    owned: bool
+    resource: str
+    """What takes the writes, as the API's operations spell it: the pool, or its owner."""
+    ids: dict[str, str]
 
 
 class Exoscale(GroupDriver[ExoscaleSettings]):
@@ -156,8 +150,7 @@ class Exoscale(GroupDriver[ExoscaleSettings]):
         requested = {member.provider_id for member in members}
         ids = [each.removeprefix(_SCHEME) for each in _staying(group) if each in requested]
         if ids:
-            call = "evict-sks-nodepool-members" if group.owned else "evict-instance-pool-members"
-            await self._write(group, call, instances=ids)
+            await self._write(group, f"evict-{group.resource}-members", instances=ids)
 
     async def resize(self, size: int) -> None:
         group = await self._read_before_write()
@@ -166,8 +159,7 @@ class Exoscale(GroupDriver[ExoscaleSettings]):
         if size < (count := len(_staying(group))):
             message = f"the pool now has {count} members, so a size of {size} would destroy some"
             raise DriverError(ErrorKind.BUSY, message)
-        call = "scale-sks-nodepool" if group.owned else "scale-instance-pool"
-        await self._write(group, call, size=size)
+        await self._write(group, f"scale-{group.resource}", size=size)
 
     async def _read(self) -> _Group:
         pool, cluster_id, nodepool = await self._locate()
@@ -195,9 +187,9 @@ class Exoscale(GroupDriver[ExoscaleSettings]):
             problem=problem and f"{problem}; look at it in the Exoscale portal",
         )
         if nodepool:
-            address = {"id": cluster_id, "sks_nodepool_id": nodepool["id"]}
-            return _Group(listing, changing, address, owned=True)
-        return _Group(listing, changing, {"id": pool["id"]}, owned=False)
+            ids = {"id": cluster_id, "sks_nodepool_id": nodepool["id"]}
+            return _Group(listing, changing, "sks-nodepool", ids)
+        return _Group(listing, changing, "instance-pool", {"id": pool["id"]})
 
     async def _locate(self) -> tuple[_Json, str, _Json | None]:
         """The instance pool, and the cluster's id and the nodepool if SKS owns it."""
@@ -220,7 +212,7 @@ class Exoscale(GroupDriver[ExoscaleSettings]):
                     return cluster["id"], nodepool
         raise DriverError(
             ErrorKind.INVALID,
-            f"no SKS cluster in {self.settings.zone} has the nodepool {nodepool_id}; "
+            f"no SKS cluster in {self.settings.zone} has the nodepool {nodepool_id}",
             "check the zone, the id, and that the key may see the cluster",
         )
 
@@ -236,7 +228,7 @@ class Exoscale(GroupDriver[ExoscaleSettings]):
     async def _write(self, group: _Group, call: str, **body: object) -> None:
         if group.changing:  # perhaps by an earlier write of ours, whose answer was lost
             raise DriverError(ErrorKind.BUSY, f"waiting while {group.changing}")
-        operation = await self._call(call, **group.address, **body)
+        operation = await self._call(call, **group.ids, **body)
         pause = _FIRST_POLL
         while operation["state"] == "pending":
             await asyncio.sleep(pause)
@@ -289,8 +281,8 @@ def _refused(call: str, response: Response) -> DriverError:
     kind = ErrorKind.TRANSIENT if status >= 500 else _BY_STATUS.get(status, ErrorKind.INVALID)
     if not kind.passes:
         kind = _by_text(text) or kind
-    hint = "; check the zone and the id" if status == 404 else _HINTS.get(kind, "")
-    return DriverError(kind, f"{call} answered {status}: {text}{hint}", retry_after=wait)
+    hint = "check the zone and the id" if status == 404 else _HINTS.get(kind, "")
+    return DriverError(kind, f"{call} answered {status}: {text}", hint, retry_after=wait)
 
 
 def _failed(call: str, operation: _Json) -> DriverError:
@@ -301,7 +293,7 @@ def _failed(call: str, operation: _Json) -> DriverError:
     if kind is ErrorKind.CAPACITY and call.startswith("evict"):
         kind = ErrorKind.TRANSIENT  # some of the members may have gone
     message = f"{call} failed ({reason}): {text or 'Exoscale gave no details'}"
-    return DriverError(kind, message + _HINTS.get(kind, ""))
+    return DriverError(kind, message, _HINTS.get(kind, ""))
 
 
 def _by_text(text: str) -> ErrorKind | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pydantic import Field, PositiveInt, field_validator
 
 from autoscaler_adapter.drivers import (
+    CreateRequest,
     DriverError,
     ErrorKind,
     Listed,
@@ -12,9 +13,10 @@ from autoscaler_adapter.drivers import (
     PoolContext,
     Settings,
     State,
+    Url,
+    register_secret,
 )
 from autoscaler_adapter.drivers.backends.hetzner.project import ApiError, Server, shared_project
-from autoscaler_adapter.telemetry import register_secret
 
 _CLUSTER_LABEL = "autoscaler-adapter/cluster"
 _POOL_LABEL = "autoscaler-adapter/pool"
@@ -40,7 +42,7 @@ class HetznerSettings(Settings):
     ssh_keys: list[str] = Field(default_factory=list)
     networks: list[PositiveInt] = Field(default_factory=list)
     firewalls: list[PositiveInt] = Field(default_factory=list)
-    endpoint: str = "https://api.hetzner.cloud/v1"
+    endpoint: Url = "https://api.hetzner.cloud/v1"
 
     @field_validator("token")
     @classmethod
@@ -56,13 +58,6 @@ class HetznerSettings(Settings):
         if len(user_data.encode()) > _MAX_USER_DATA_BYTES:
             raise ValueError("Hetzner takes at most 32 KiB; move the rest into the image")
         return user_data
-
-    @field_validator("endpoint")
-    @classmethod
-    def _is_a_url(cls, endpoint: str) -> str:
-        if not endpoint.startswith(("https://", "http://")):
-            raise ValueError(f"{endpoint!r} is not a URL; start it with https://")
-        return endpoint.rstrip("/")
 
 
 class Hetzner(MachineDriver[HetznerSettings]):
@@ -84,19 +79,19 @@ class Hetzner(MachineDriver[HetznerSettings]):
             if self._owns(server)
         ]
 
-    async def create(self, name: str) -> None:
+    async def create_from(self, request: CreateRequest) -> None:
         try:
-            await self._project.request("POST", "/servers", json=self._create_body(name))
+            await self._project.request("POST", "/servers", json=self._create_body(request))
         except ApiError as error:
             # An earlier attempt may have taken the name, or the last of the quota or capacity.
             taken = error.code == "uniqueness_error"
             if not taken and error.fault.kind not in (ErrorKind.CAPACITY, ErrorKind.QUOTA):
                 raise
-            server = await self._project.server_named(name)
+            server = await self._project.server_named(request.name)
             if server and self._owns(server):
                 return
             if taken and not server:
-                message = f"Hetzner says that {name} exists, but does not show it yet"
+                message = f"Hetzner says that {request.name} exists, but does not show it yet"
                 raise DriverError(ErrorKind.TRANSIENT, message) from None
             raise
 
@@ -113,10 +108,10 @@ class Hetzner(MachineDriver[HetznerSettings]):
     def _owns(self, server: Server) -> bool:
         return self._labels.items() <= server.labels.items()
 
-    def _create_body(self, name: str) -> dict[str, object]:
+    def _create_body(self, request: CreateRequest) -> dict[str, object]:
         settings = self.settings
         body = {
-            "name": name,
+            "name": request.name,
             "labels": self._labels,
             "server_type": settings.server_type,
             "image": settings.image,

@@ -41,8 +41,8 @@ class ApiError(DriverError):
     def __init__(self, error: hcloud.APIException) -> None:
         self.code = error.code
         kind = next((k for k, codes in _CODES.items() if error.code in codes), ErrorKind.INVALID)
-        hint = f"; {_HINTS[error.code]}" if error.code in _HINTS else ""
-        super().__init__(kind, f"Hetzner: {error.message} ({error.code}){hint}")
+        message = f"Hetzner: {error.message} ({error.code})"
+        super().__init__(kind, message, _HINTS.get(error.code, ""))
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,5 +147,6 @@ def _servers(reply: dict[str, Any]) -> list[Server]:
 
 
 def _throttled(wait: float) -> DriverError:
-    message = "the Hetzner project is over its rate limit; look for other heavy users of its API"
-    return DriverError(ErrorKind.BUSY, message, retry_after=wait)
+    message = "the Hetzner project is over its rate limit"
+    hint = "look for other heavy users of its API"
+    return DriverError(ErrorKind.BUSY, message, hint, retry_after=wait)
