@@ -1,15 +1,17 @@
 """The status model that the CLI, `doctor` and the metrics share. It only reads."""
 
+import asyncio
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.core.model.conditions import Condition
+from autoscaler_adapter.core.model.errors import UnavailableError
 from autoscaler_adapter.core.model.health import conditions, converged
-from autoscaler_adapter.core.model.machine import Phase
+from autoscaler_adapter.core.model.machine import Machine, Phase
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.model.replica import Replica, cluster_conditions, last_refresh_at
 from autoscaler_adapter.core.model.spec import PoolSpec
@@ -45,6 +47,9 @@ class PoolSummary:
             conditions=conditions(pool, spec, now),
         )
 
+    def machines(self) -> list[Machine]:
+        return sorted(self.pool.machines, key=lambda machine: (machine.recorded_at, machine.name))
+
 
 @dataclass(frozen=True, slots=True)
 class ClusterSummary:
@@ -75,3 +80,16 @@ async def read_cluster(config: Config, store: Store, only: str | None = None) ->
         conditions=cluster_conditions(replicas, leader, now),
         pools=[PoolSummary.of(store.pool(name), config.specs.get(name), now) for name in names],
     )
+
+
+async def watch_cluster(
+    config: Config, store: Store, only: str | None
+) -> AsyncIterator[ClusterSummary | UnavailableError]:
+    """Read it once a second, through outages too."""
+    while True:
+        try:
+            await store.refresh()
+            yield await read_cluster(config, store, only)
+        except UnavailableError as error:
+            yield error
+        await asyncio.sleep(1)

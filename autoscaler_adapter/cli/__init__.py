@@ -1,4 +1,7 @@
-"""The command line. A command imports what is slow to load only once it runs."""
+"""The command line: one module for each command, with its arguments and its rendering.
+
+`--help` and shell completion import all of them, so slow imports wait until a command runs.
+"""
 
 import sys
 import traceback
@@ -9,15 +12,19 @@ import typer
 from autoscaler_adapter.cli import (
     check,
     doctor,
+    forget,
     history,
     init,
-    operate,
+    pause,
+    remove,
+    scale,
     serve,
     status,
     try_driver,
     verify,
 )
 from autoscaler_adapter.cli.options import BAD_USAGE, FAILED, PROGRAM, UsageError
+from autoscaler_adapter.cli.output import tell
 from autoscaler_adapter.core.model.errors import AdapterError
 
 app = typer.Typer(
@@ -26,23 +33,19 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    init.init,
-    check.check,
-    serve.serve,
-    status.status,
-    doctor.doctor,
-    history.history,
-    verify.verify,
-    operate.scale,
-    operate.remove,
-    operate.pause,
-    operate.resume,
-    operate.forget,
-):
-    # Or `scale POOL -1` would be told that there is no such option.
-    settings = {"ignore_unknown_options": command is operate.scale}
-    app.command(context_settings=settings)(command)
+app.command()(init.init)
+app.command()(check.check)
+app.command()(serve.serve)
+app.command()(status.status)
+app.command()(doctor.doctor)
+app.command()(history.history)
+app.command()(verify.verify)
+# Without this, `scale POOL -1` would be told that there is no such option.
+app.command(context_settings={"ignore_unknown_options": True})(scale.scale)
+app.command()(remove.remove)
+app.command()(pause.pause)
+app.command()(pause.resume)
+app.command()(forget.forget)
 app.command("test-driver")(try_driver.try_driver)
 
 
@@ -73,18 +76,14 @@ def _options(
 
 
 def main() -> None:
-    """Run a command. Every failure leaves through here, so that it is masked."""
+    """Run a command. Every failure leaves through here, so that it is redacted."""
     try:
         app(prog_name=PROGRAM)
-    except Exception as error:
-        from autoscaler_adapter.cli.output import tell
+    except AdapterError as error:
         from autoscaler_adapter.config import ConfigError
 
-        if isinstance(error, ConfigError):
-            tell(str(error))
-            sys.exit(BAD_USAGE)
-        if isinstance(error, AdapterError):
-            tell(f"error: {error}")
-        else:
-            tell(f"{traceback.format_exc()}error: this is a bug in {PROGRAM}; please report it")
-        sys.exit(BAD_USAGE if isinstance(error, UsageError) else FAILED)
+        tell(str(error) if isinstance(error, ConfigError) else f"error: {error}")
+        sys.exit(BAD_USAGE if isinstance(error, ConfigError | UsageError) else FAILED)
+    except Exception:
+        tell(f"{traceback.format_exc()}error: this is a bug in {PROGRAM}; please report it")
+        sys.exit(FAILED)

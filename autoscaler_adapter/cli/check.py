@@ -1,14 +1,14 @@
 """`check`: the config as `serve` would understand it."""
 
 from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, Output
+from autoscaler_adapter.cli.output import redacted, show_json, tell
 from autoscaler_adapter.util.text import counted
 
 
 def check(config_file: ConfigFile = DEFAULT_CONFIG, output: Output = Format.TEXT) -> None:
-    """Validate the config, print it resolved, and warn of traps."""
+    """Validate the config, print it resolved, and warn of likely mistakes."""
     import yaml
 
-    from autoscaler_adapter.cli.output import masked, show_json, tell
     from autoscaler_adapter.config import load
     from autoscaler_adapter.config.display import resolved
     from autoscaler_adapter.config.warnings import config_warnings
@@ -24,7 +24,7 @@ def check(config_file: ConfigFile = DEFAULT_CONFIG, output: Output = Format.TEXT
     if output is Format.JSON:
         show_json({"config": understood, "warnings": warnings})
         return
-    print(yaml.safe_dump(masked(understood), sort_keys=False), end="", flush=True)
+    print(yaml.safe_dump(redacted(understood), sort_keys=False), end="", flush=True)
     for warning in warnings:
         tell(f"warning: {warning}")
     pools = counted(len(config.specs), "pool")

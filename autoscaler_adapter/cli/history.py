@@ -1,24 +1,36 @@
 """`history`: who changed what, when and why."""
 
 import time
-from functools import partial
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from typing import Annotated
 
 import typer
 
-from autoscaler_adapter.cli.options import (
-    DEFAULT_CONFIG,
-    ConfigFile,
-    Format,
-    OnlyPool,
-    Output,
-    seconds,
+from autoscaler_adapter.cli import options
+from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, Output, seconds
+from autoscaler_adapter.cli.output import (
+    Part,
+    console,
+    indented,
+    show,
+    show_json,
+    table,
+    tell,
+    text,
+    timestamp,
 )
+from autoscaler_adapter.core.model.history import Entry, Outcome, Totals
 from autoscaler_adapter.util.text import clip
 
+# Without a filter, the text shows this many entries. JSON is never cut.
+_LATEST = 200
+_TABLE_WIDTH = 130
 
-def history(
-    pool: OnlyPool = None,
+
+@options.on_event_loop
+async def history(
+    pool: options.OnlyPool = None,
     machine: Annotated[
         str | None,
         typer.Option(metavar="NAME-OR-ID", help="Follow one machine, by any of its names or ids."),
@@ -31,12 +43,82 @@ def history(
     output: Output = Format.TEXT,
 ) -> None:
     """Show who changed what, when and why."""
-    from autoscaler_adapter.cli.stored import with_store
-    from autoscaler_adapter.cli.views.history import show_history
+    from autoscaler_adapter.cli.stored import opened, require_pool
 
     # An argument may hold bytes that are not UTF-8, and a query cannot.
     pool, machine = pool and clip(pool), machine and clip(machine)
     start = None if since is None else time.time() - since
-    with_store(
-        config_file, partial(show_history, pool=pool, machine=machine, since=start, output=output)
+    limit = _LATEST if output is Format.TEXT and since is None and machine is None else 0
+    async with opened(config_file) as (config, store):
+        entries = await store.history(pool, machine=machine, since=start, limit=limit)
+        # A forgotten pool is unknown, but still has a history.
+        if pool is not None and not entries and not await store.history(pool, limit=1):
+            require_pool(config, store, pool)
+
+    if output is Format.JSON:
+        show_json({"entries": [entry_json(entry) for entry in entries]})
+    elif not entries:
+        tell("No history matches.")
+    else:
+        show(*_as_text(entries))
+        if len(entries) == limit:
+            tell(f"These are the latest {limit} entries; --since goes further back.")
+
+
+def totals_json(totals: Totals) -> dict[str, object]:
+    return {
+        "desiredCount": totals.desired_count,
+        "dsChecksum": totals.ds_checksum,
+        "csChecksum": totals.cs_checksum,
+    }
+
+
+def entry_json(entry: Entry) -> object:
+    return {
+        "at": timestamp(entry.at),
+        "pool": entry.pool,
+        "actor": entry.actor,
+        "action": entry.action,
+        "outcome": entry.outcome,
+        "detail": entry.detail,
+        "repeats": entry.repeats,
+        "before": totals_json(entry.before),
+        "after": totals_json(entry.after),
+        "machines": [
+            {"name": m.name, "providerID": m.provider_id or None, "phase": m.phase}
+            for m in entry.machines
+        ],
+    }
+
+
+def _as_text(entries: Sequence[Entry]) -> Iterator[Part]:
+    """A table on a wide terminal. On a narrow one, each entry is a heading and a paragraph."""
+    if console().width >= _TABLE_WIDTH:
+        headers = ["TIME (UTC)", "POOL", "ACTOR", "DESIRED", "CHECKSUM", "CHANGE"]
+        yield table(headers, map(_row, entries))
+        return
+    for at, pool, actor, desired, checksum, change in map(_row, entries):
+        yield text(f"{at} UTC  {pool}  {actor}  desired {desired}  checksum {checksum}", "bold")
+        yield indented(change, 4)
+
+
+def _row(entry: Entry) -> Sequence[object]:
+    before, after = entry.before, entry.after
+    repeats = f" ({entry.repeats} times)" if entry.repeats > 1 else ""
+    style = "red" if entry.outcome is Outcome.REFUSED else ""
+    return (
+        f"{datetime.fromtimestamp(entry.at, UTC):%m-%d %H:%M:%S}",
+        entry.pool,
+        entry.actor,
+        _step(before.desired_count, after.desired_count),
+        _step(_short(before.ds_checksum), _short(after.ds_checksum)),
+        text(f"{entry.action}: {entry.detail}{repeats}", style),
     )
+
+
+def _step(before: object, after: object) -> str:
+    return str(after) if before == after else f"{before} > {after}"
+
+
+def _short(checksum: str) -> str:
+    return checksum.rpartition(":")[2][:4] or "-"

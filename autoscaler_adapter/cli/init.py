@@ -17,12 +17,10 @@ def init(config_file: ConfigFile = DEFAULT_CONFIG) -> None:
         with config_file.open("xb") as stream:
             stream.write(starter)
     except FileExistsError:
-        raise AdapterError(
-            f"{config_file} exists, and was left as it is; name a new file with --config"
-        ) from None
+        cause = f"{config_file} exists, and was left as it is"
+        raise AdapterError(cause, "name a new file with --config") from None
     except OSError as error:
-        raise AdapterError(
-            f"cannot write {config_file} ({error.strerror}); name another file with --config"
-        ) from None
+        cause = f"cannot write {config_file} ({error.strerror})"
+        raise AdapterError(cause, "name another file with --config") from None
     flag = "" if config_file == DEFAULT_CONFIG else f" --config {shlex.quote(str(config_file))}"
     print(printable(f"Wrote {config_file}. Next: {PROGRAM} serve{flag}"))

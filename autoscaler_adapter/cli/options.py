@@ -1,10 +1,12 @@
-"""The arguments and exit statuses that commands share."""
+"""What all commands share: arguments, exit statuses and the event loop."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Coroutine, Sequence
 from difflib import get_close_matches
 from enum import StrEnum
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ParamSpec
 
 import typer
 
@@ -18,6 +20,8 @@ DEFAULT_CONFIG = Path("adapter.yaml")
 FAILED = 1  # a problem was found, or the action failed
 BAD_USAGE = 2  # or a bad config
 
+P = ParamSpec("P")
+
 
 class UsageError(AdapterError):
     """An argument that is well formed, but names nothing."""
@@ -28,11 +32,26 @@ class Format(StrEnum):
     JSON = "json"
 
 
+def on_event_loop(command: Callable[P, Coroutine[None, None, None]]) -> Callable[P, None]:
+    """Make an async function a command. It logs only errors, which keeps its output readable."""
+
+    @wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        import uvloop
+
+        from autoscaler_adapter.telemetry import configure_logging
+
+        configure_logging(logging.ERROR)
+        uvloop.run(command(*args, **kwargs))
+
+    return run
+
+
 def require_known(pool: str, known: Sequence[str], where: str) -> None:
     if pool not in known:
         nearest = get_close_matches(pool, known, n=1)
         hint = f"did you mean {nearest[0]}?" if nearest else f"it has {some(known, 10) or 'none'}"
-        raise UsageError(f"{where} has no pool {pool!r}; {hint}")
+        raise UsageError(f"{where} has no pool {pool!r}", hint)
 
 
 def seconds(text: str) -> float:

@@ -1,41 +1,53 @@
-"""All that commands print passes through here: masked, and never read as markup or escape codes."""
+"""All that commands print passes through here: redacted, and never read as markup or escapes."""
 
 import json
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING, TypeAlias
 
-from rich.console import Console, RenderableType
-from rich.table import Table
-from rich.text import Text
-
-from autoscaler_adapter.telemetry import redact
 from autoscaler_adapter.util.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+    from rich.text import Text
+
+Part: TypeAlias = "RenderableType"
 
 # In a pipe, a row stays on one line for grep.
 _UNWRAPPED = 100_000
 
 
-def text(value: object, style: str = "") -> Text:
-    return Text(printable(redact(str(value))), style)
+def text(value: object, style: str = "") -> "Text":
+    from rich.text import Text
+
+    return value if isinstance(value, Text) else Text(printable(str(redacted(str(value)))), style)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+def indented(value: object, columns: int) -> Part:
+    from rich.padding import Padding
+
+    return Padding.indent(text(value), columns)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Part:
     """On a narrow terminal, cells fold: an id or a cause is never cut short."""
-    grid = Table(box=None, pad_edge=False, header_style="bold")
-    for header in headers:
-        grid.add_column(header, overflow="fold")
+    from rich.table import Column, Table
+
+    grid = Table(*(Column(h, overflow="fold") for h in headers), box=None, pad_edge=False)
     for row in rows:
-        grid.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in row))
+        grid.add_row(*map(text, row))
     return grid
 
 
-def console() -> Console:
+def console() -> "Console":
+    from rich.console import Console
+
     width = None if sys.stdout.isatty() else _UNWRAPPED
     return Console(width=width, markup=False, emoji=False, highlight=False)
 
 
-def show(*parts: RenderableType) -> None:
+def show(*parts: Part) -> None:
     screen = console()
     with screen.capture() as capture:
         for part in parts:
@@ -44,20 +56,23 @@ def show(*parts: RenderableType) -> None:
 
 
 def show_json(data: object, *, one_line: bool = False) -> None:
-    print(json.dumps(masked(data), indent=None if one_line else 2), flush=True)
+    print(json.dumps(redacted(data), indent=None if one_line else 2), flush=True)
 
 
 def tell(message: str) -> None:
     """Write to standard error, which keeps standard output for the result."""
-    print("\n".join(map(printable, redact(message).split("\n"))), file=sys.stderr, flush=True)
+    lines = str(redacted(message)).split("\n")
+    print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
 
 
-def masked(data: object) -> object:
-    """Mask each value by itself, so that a secret such as `null` cannot break the syntax."""
+def redacted(data: object) -> object:
+    """Redact each value by itself, so that a secret such as `null` cannot break the syntax."""
+    from autoscaler_adapter.telemetry import redact
+
     if isinstance(data, dict):
-        return {key: masked(value) for key, value in data.items()}
+        return {key: redacted(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
-        return [masked(value) for value in data]
+        return [redacted(value) for value in data]
     return redact(str(data)) if isinstance(data, str) else data
 
 

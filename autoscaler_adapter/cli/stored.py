@@ -1,33 +1,31 @@
-"""What the commands that use the stored state have in common."""
+"""What the commands that use the stored state share. It is slow to import."""
 
 import getpass
-import logging
 import os
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import TypeVar
-
-import uvloop
 
 from autoscaler_adapter.cli.options import require_known
 from autoscaler_adapter.config import Config, load
+from autoscaler_adapter.status import pool_names
 from autoscaler_adapter.store import Store
 from autoscaler_adapter.store.opening import open_store
-from autoscaler_adapter.telemetry import configure_logging
-
-T = TypeVar("T")
 
 
-def with_store(config_file: Path, work: Callable[[Config, Store], Awaitable[T]]) -> T:
-    configure_logging(logging.ERROR)
+@asynccontextmanager
+async def opened(config_file: Path, pool: str | None = None) -> AsyncIterator[tuple[Config, Store]]:
+    """The config and its store. A `pool` that is in neither is a usage error."""
     config = load(config_file)
+    async with open_store(config) as store:
+        if pool is not None:
+            require_pool(config, store, pool)
+        yield config, store
 
-    async def run() -> T:
-        async with open_store(config) as store:
-            return await work(config, store)
 
-    return uvloop.run(run())
+def require_pool(config: Config, store: Store, name: str) -> None:
+    require_known(name, pool_names(config, store), f"the cluster {config.cluster}")
 
 
 def actor() -> str:
@@ -37,12 +35,3 @@ def actor() -> str:
     except (KeyError, OSError):  # a container's user may have no name
         user = str(os.getuid())
     return f"cli:{user}@{socket.gethostname()}"
-
-
-def pool_names(config: Config, store: Store) -> list[str]:
-    """The configured pools in the file's order, then those that are only stored."""
-    return [*config.specs, *sorted(store.pools.keys() - config.specs.keys())]
-
-
-def require_pool(config: Config, store: Store, name: str) -> None:
-    require_known(name, pool_names(config, store), f"the cluster {config.cluster}")

@@ -1,14 +1,18 @@
-"""`test-driver`: proof of a script or an account, before the autoscaler depends on it."""
+"""`test-driver`: a smoke test of a script or an account, before the autoscaler depends on it."""
 
+import logging
+import sys
 from typing import Annotated
 
 import typer
 
-from autoscaler_adapter.cli.options import DEFAULT_CONFIG, FAILED, ConfigFile, Format, Output, Pool
+from autoscaler_adapter.cli import options
+from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, Output, UsageError
+from autoscaler_adapter.cli.output import show, show_json, tell, text
 
 
 def try_driver(
-    pool: Pool,
+    pool: options.Pool,
     create: Annotated[
         bool, typer.Option("--create", help="Also create one real machine, and delete it.")
     ] = False,
@@ -17,7 +21,56 @@ def try_driver(
     output: Output = Format.TEXT,
 ) -> None:
     """List a pool through its driver, and check the answer."""
-    from autoscaler_adapter.cli.views.smoke_test import run_smoke_test
+    import asyncio
 
-    if not run_smoke_test(config_file, pool, create=create, confirmed=yes, output=output):
-        raise typer.Exit(FAILED)
+    import uvloop
+
+    from autoscaler_adapter.config import load
+    from autoscaler_adapter.drivers.smoke_test import SmokeTest, Step
+    from autoscaler_adapter.telemetry import configure_logging
+
+    configure_logging(logging.ERROR)
+    config = load(config_file)
+    options.require_known(pool, list(config.specs), "the config")
+    steps: list[Step] = []
+
+    def report(step: Step) -> None:
+        steps.append(step)
+        if output is Format.TEXT:
+            verdict = text("ok    ", "green") if step.ok else text("FAILED", "red")
+            show(text("") + verdict + text(f"  {step.name:<18}  {step.detail}"))
+
+    smoke_test = SmokeTest(config, pool, report)
+    # The question is asked between two runs of the loop, where Ctrl-C reaches it.
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop:
+        try:
+            listed = loop.run(smoke_test.list_pool())
+            group = smoke_test.listing.group if smoke_test.listing else None
+            if create and group:
+                cause = f"{pool} is a group, which has no scratch pool"
+                raise UsageError(cause, "leave out --create")
+            if create and listed:
+                if not yes:
+                    _confirm(smoke_test.machine)
+                loop.run(smoke_test.live_one_life())
+        finally:
+            loop.run(smoke_test.aclose())
+
+    ok = all(step.ok for step in steps)
+    warnings = [w for w in (*group.warnings, group.problem) if w] if group else []
+    if output is Format.JSON:
+        shown = [{"name": step.name, "ok": step.ok, "detail": step.detail} for step in steps]
+        show_json({"pool": pool, "ok": ok, "steps": shown, "warnings": warnings})
+    else:
+        for warning in warnings:
+            tell(f"warning: {warning}")
+    if not ok:
+        raise typer.Exit(options.FAILED)
+
+
+def _confirm(machine: str) -> None:
+    if not sys.stdin.isatty():
+        cause = "--create makes a real machine, and there is no terminal to ask"
+        raise UsageError(cause, "add --yes")
+    question = f"Create and delete the real machine {machine}? It may cost money."
+    typer.confirm(question, abort=True, err=True)

@@ -1,11 +1,12 @@
-"""The cluster-autoscaler as Kubernetes shows it, and the findings about it."""
+"""The cluster-autoscaler's pod, and the findings about it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 
 from autoscaler_adapter.core.model.conditions import Severity
-from autoscaler_adapter.doctor.findings import Finding
-from autoscaler_adapter.doctor.pools import roughly
+from autoscaler_adapter.doctor.findings import Check, Finding, Json, roughly
 from autoscaler_adapter.util.text import clip, counted
 
 STATUS_NAME = "cluster-autoscaler-status"
@@ -13,9 +14,9 @@ DEFAULT_NAMESPACE = "kube-system"
 
 _HOUR = 3_600.0
 _RESTARTS_IN_A_LOOP = 3
-_STALE_AFTER = 5 * 60.0
 _FATAL = 255  # how klog ends a process, as it does on "lost master"
 _STARTING = frozenset({"ContainerCreating", "PodInitializing"})
+_TAG = re.compile(r":v?1\.(\d+)[^/:@]*(?:@.*)?$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,36 +60,14 @@ class Autoscaler:
         return self.flags.get(flag, "").lower() not in ("false", "f", "0")
 
 
-@dataclass(frozen=True, slots=True)
-class Standing:
-    """The autoscaler's view of the cluster, or of one pool."""
-
-    health: str = ""
-    scale_up: str = ""
-    scale_down: str = ""
-    error: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class Status:
-    """Its status ConfigMap. Until its first loop ends, it has no view of the cluster."""
-
-    written_at: float | None
-    cluster: Standing
-    pools: Mapping[str, Standing]
-    message: str = ""
-
-
 def of_pod(pod: Autoscaler, now: float) -> Iterator[Finding]:
     kubectl = f"kubectl -n {pod.namespace}"
     if pod.waiting:
-        starting = pod.waiting in _STARTING
-        yield Finding(
-            "AutoscalerDown",
-            Severity.WARNING if starting else Severity.PROBLEM,
+        yield Check.AUTOSCALER_DOWN.found(
             pod.subject,
             clip(f"it is not running: {pod.waiting}"),
             f"see `{kubectl} describe pod {pod.name}`",
+            Severity.WARNING if pod.waiting in _STARTING else Severity.PROBLEM,
         )
     if not pod.restarts:
         return
@@ -108,42 +87,64 @@ def of_pod(pod: Autoscaler, now: float) -> Iterator[Finding]:
     severity = Severity.WARNING if ago < 24 * _HOUR else Severity.NOTE
     if pod.restarts >= _RESTARTS_IN_A_LOOP and last and ago < _HOUR:
         severity = Severity.PROBLEM
-    yield Finding("AutoscalerRestarts", severity, pod.subject, message, hint)
+    yield Check.AUTOSCALER_RESTARTS.found(pod.subject, message, hint, severity)
 
 
-def of_status(status: Status, subject: str, pools: Sequence[str], now: float) -> Iterator[Finding]:
-    age, cluster = now - (status.written_at or now), status.cluster
-    said = f" ({clip(status.message)})" if status.message else ""
-    if not cluster.health:
-        yield Finding(
-            "AutoscalerStalled",
-            Severity.PROBLEM if age > _STALE_AFTER else Severity.WARNING,
-            subject,
-            f"as of {roughly(age)} ago, the autoscaler has not finished a loop{said}",
-            "read its log; from 1.33 on, it waits for ever for a resource that it may not list",
+def autoscaler_in(pod: Json) -> Autoscaler | None:
+    """The autoscaler that this pod runs for an external provider, unless the pod has ended."""
+    metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
+    if metadata.get("deletionTimestamp") or status.get("phase") in ("Failed", "Succeeded"):
+        return None
+    for container in spec["containers"]:
+        flags = dict(_flags(container, metadata["namespace"]))
+        if flags.get("cloud-provider") != "externalgrpc":
+            continue
+        states = {state["name"]: state for state in status.get("containerStatuses", ())}
+        state = states.get(container["name"], {})
+        tag = _TAG.search(container.get("image", ""))
+        return Autoscaler(
+            namespace=metadata["namespace"],
+            name=metadata["name"],
+            container=container["name"],
+            service_account=spec.get("serviceAccountName") or "default",
+            flags=flags,
+            minor=int(tag[1]) if tag else None,
+            restarts=state.get("restartCount", 0),
+            last_exit=_last_exit(state),
+            waiting=_waiting(status, state.get("state", {})),
         )
-        return
-    if age > _STALE_AFTER:  # and so is all else that it says
-        message = f"the autoscaler last wrote its status {roughly(age)} ago"
-        hint = "check that it runs, and read its log"
-        yield Finding("AutoscalerStalled", Severity.PROBLEM, subject, message, hint)
-        return
-    message = (
-        f"the cluster is {cluster.health}, scale-up is {cluster.scale_up or 'unknown'}, "
-        f"scale-down is {cluster.scale_down or 'unknown'}{said}"
-    )
-    yield Finding("AutoscalerStatus", Severity.NOTE, subject, message)
-    mend = "mend or delete the Nodes that are not Ready"
-    if cluster.health == "Unhealthy":
-        message = "too many Nodes are not Ready, so the autoscaler has stopped all scaling"
-        yield Finding("AutoscalerUnhealthy", Severity.PROBLEM, "cluster", message, mend)
-    for name in pools:
-        pool = status.pools.get(name, Standing())
-        if pool.health == "Unhealthy":
-            message = "too many of its Nodes are missing or not Ready, so it is not scaled up"
-            yield Finding("AutoscalerUnhealthy", Severity.PROBLEM, f"pool/{name}", message, mend)
-        if pool.scale_up == "Backoff":
-            why = f": {clip(pool.error)}" if pool.error else ""
-            message = f"the autoscaler passes it over after a failed scale-up{why}"
-            hint = f"see `history {name}`; by default it tries again after 5 to 30 minutes"
-            yield Finding("AutoscalerBackoff", Severity.WARNING, f"pool/{name}", message, hint)
+    return None
+
+
+def _flags(container: Json, namespace: str) -> Iterator[tuple[str, str]]:
+    line = " ".join([*container.get("command", ()), *container.get("args", ())])
+    for variable in container.get("env", ()):
+        field = variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
+        if value := namespace if field == "metadata.namespace" else variable.get("value"):
+            line = line.replace(f"$({variable['name']})", value)
+    for name, value in re.findall(r"(?<!\S)--([\w-]+)(?:(?:=| +(?!-))(\S*))?", line):
+        yield name, value.strip("'\"")
+
+
+def _last_exit(container: Json) -> Exit | None:
+    for key in ("state", "lastState"):
+        if ended := container.get(key, {}).get("terminated"):
+            at = ended.get("finishedAt")
+            return Exit(
+                ended.get("reason", "Error"),
+                ended["exitCode"],
+                datetime.fromisoformat(at).timestamp() if at else None,
+                ended.get("message", "").strip(),
+            )
+    return None
+
+
+def _waiting(pod_status: Json, state: Json) -> str:
+    if "running" in state:
+        return ""
+    if state:
+        return str(state.get("waiting", {}).get("reason", "it has exited"))
+    for condition in pod_status.get("conditions", ()):
+        if condition["type"] == "PodScheduled" and condition["status"] == "False":
+            return f"{condition.get('reason', 'Pending')} ({condition.get('message', 'no node')})"
+    return "Pending"

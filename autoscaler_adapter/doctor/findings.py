@@ -1,53 +1,119 @@
-"""What `doctor` has to say, and in which order."""
+"""Doctor's own checks, their order, and the report that collects their findings."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Self
 
-from autoscaler_adapter.core.model.conditions import ConditionType, Severity
+from autoscaler_adapter.core.model.conditions import Condition, Severity
+from autoscaler_adapter.core.model.conditions import ConditionType as Type
+from autoscaler_adapter.util.duration import format_duration
+from autoscaler_adapter.util.text import clip
 
-CHECKS = (
-    "MongoUnavailable",
-    "NoReconciler",
-    "CertificateInvalid",
-    "AutoscalerDown",
-    "AutoscalerForbidden",
-    "AutoscalerRestarts",
-    "AutoscalerSilent",
-    "AutoscalerStalled",
-    "AutoscalerUnhealthy",
-    "CredentialsRefused",
-    "CertificateExpiring",
-    "KubernetesUnavailable",
-    "ConfigInvalid",
-    *list(ConditionType)[5:],
-    "TemplateMismatch",
-    "AutoscalerBackoff",
-    "AtMax",
-    "BackendRisk",
-    "RestartRequired",
-    "AutoscalerStatus",
-    "NotChecked",
-)
-"""What stops every pool comes before what stops one, and a cause before its symptom."""
+Json = dict[str, Any]  # an object of the Kubernetes API
+
+_PROBLEM, _WARNING, _NOTE = Severity.PROBLEM, Severity.WARNING, Severity.NOTE
+
+
+class Check(StrEnum):
+    """What only `doctor` looks for. It reports every condition too.
+
+    A check ranks ahead of the condition type that it names, or else after all of them. What stops
+    every pool comes before what stops one, and a cause before its symptom.
+    """
+
+    severity: Severity
+    ahead_of: Type | None
+
+    def __new__(cls, name: str, severity: Severity, ahead_of: Type | None = None) -> Self:
+        member = str.__new__(cls, name)
+        member._value_, member.severity, member.ahead_of = name, severity, ahead_of
+        return member
+
+    MONGO_UNAVAILABLE = "MongoUnavailable", _PROBLEM, Type.NO_RECONCILER
+    CERTIFICATE_INVALID = "CertificateInvalid", _PROBLEM, Type.AUTOSCALER_SILENT
+    AUTOSCALER_DOWN = "AutoscalerDown", _PROBLEM, Type.AUTOSCALER_SILENT
+    AUTOSCALER_FORBIDDEN = "AutoscalerForbidden", _PROBLEM, Type.AUTOSCALER_SILENT
+    AUTOSCALER_RESTARTS = "AutoscalerRestarts", _PROBLEM, Type.AUTOSCALER_SILENT
+    AUTOSCALER_STALLED = "AutoscalerStalled", _PROBLEM, Type.KUBERNETES_UNAVAILABLE
+    AUTOSCALER_UNHEALTHY = "AutoscalerUnhealthy", _PROBLEM, Type.KUBERNETES_UNAVAILABLE
+    CREDENTIALS_REFUSED = "CredentialsRefused", _PROBLEM, Type.KUBERNETES_UNAVAILABLE
+    CERTIFICATE_EXPIRING = "CertificateExpiring", _PROBLEM, Type.KUBERNETES_UNAVAILABLE
+    TEMPLATE_MISMATCH = "TemplateMismatch", _PROBLEM
+    AUTOSCALER_BACKOFF = "AutoscalerBackoff", _WARNING
+    AT_MAX = "AtMax", _WARNING
+    BACKEND_RISK = "BackendRisk", _WARNING
+    AUTOSCALER_STATUS = "AutoscalerStatus", _NOTE
+    NOT_CHECKED = "NotChecked", _NOTE
+
+    def found(
+        self, subject: str, message: str, hint: str = "", severity: Severity | None = None
+    ) -> "Finding":
+        return Finding(self, severity or self.severity, subject, message, hint)
+
+
+_ORDER = [
+    check
+    for kind in (*Type, None)
+    for check in (*(own for own in Check if own.ahead_of is kind), kind)
+]
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    check: str
+    check: Check | Type
     severity: Severity
     subject: str
     message: str
     hint: str = ""
 
 
+def of_condition(condition: Condition, subject: str) -> Finding:
+    kind = condition.type
+    hint = condition.hint or kind.hint.replace("POOL", subject.removeprefix("pool/"))
+    return Finding(kind, kind.severity, subject, condition.cause, hint)
+
+
 def not_checked(subject: str, what: str, why: object, hint: str = "") -> Finding:
-    return Finding("NotChecked", Severity.NOTE, subject, f"{what}: {why}", hint)
+    return Check.NOT_CHECKED.found(subject, f"{what}: {why}", hint)
 
 
-def worst_first(findings: Iterable[Finding]) -> list[Finding]:
-    def rank(finding: Finding) -> tuple[int, int, str]:
-        # A newer replica may report a condition that has no place here.
-        place = CHECKS.index(finding.check) if finding.check in CHECKS else len(CHECKS)
-        return list(Severity).index(finding.severity), place, finding.subject
+def roughly(seconds: float) -> str:
+    unit = next((unit for unit in (86_400, 3_600, 60) if seconds >= 2 * unit), 1)
+    return format_duration(seconds // unit * unit)
 
-    return sorted(dict.fromkeys(findings), key=rank)
+
+class Report:
+    def __init__(self) -> None:
+        self._found: list[Finding] = []
+        self.next_steps: dict[str, Sequence[str]] = {}  # by pool, where they are known
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Worst first. A condition type that only a newer replica knows is last of its severity."""
+
+        def rank(finding: Finding) -> tuple[int, int, str]:
+            place = _ORDER.index(finding.check if finding.check in _ORDER else None)
+            return list(Severity).index(finding.severity), place, finding.subject
+
+        return sorted(dict.fromkeys(self._found), key=rank)
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.severity is not Severity.PROBLEM for finding in self._found)
+
+    def add(self, findings: Iterable[Finding]) -> None:
+        self._found.extend(findings)
+
+    @contextmanager
+    def checking(self, subject: str) -> Iterator[None]:
+        """A check that breaks must neither hide the others nor pass for a clean one."""
+        from autoscaler_adapter.telemetry import redact  # too slow for `--help`
+
+        try:
+            yield
+        except Exception as error:
+            message = clip(redact(f"a check broke: {type(error).__name__}: {error}"))
+            hint = "this is a bug in autoscaler-adapter; please report it"
+            self.add([Check.NOT_CHECKED.found(subject, message, hint, Severity.PROBLEM)])

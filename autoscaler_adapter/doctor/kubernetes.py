@@ -1,83 +1,96 @@
-"""The checks that need Kubernetes. What the adapter may not read is reported as not checked."""
+"""What `doctor` reads of Kubernetes. What the adapter may not read is reported as not checked."""
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from http import HTTPStatus
+from typing import Any
+from urllib.parse import quote
 
 from autoscaler_adapter.config import KubernetesConfig
-from autoscaler_adapter.core.model.conditions import Severity
+from autoscaler_adapter.core.model.conditions import Condition, ConditionType
 from autoscaler_adapter.doctor import rbac
-from autoscaler_adapter.doctor.autoscaler import DEFAULT_NAMESPACE, Autoscaler, of_pod, of_status
-from autoscaler_adapter.doctor.findings import Finding, not_checked
-from autoscaler_adapter.doctor.inspection import Inspection
-from autoscaler_adapter.doctor.pools import cause_and_cure
-from autoscaler_adapter.doctor.report import Report
-from autoscaler_adapter.doctor.templates import RealNode
-from autoscaler_adapter.kube.client import KubeError, connect
+from autoscaler_adapter.doctor.autoscaler import (
+    DEFAULT_NAMESPACE,
+    Autoscaler,
+    autoscaler_in,
+    of_pod,
+)
+from autoscaler_adapter.doctor.autoscaler_status import of_status, status_in
+from autoscaler_adapter.doctor.findings import Json, Report, not_checked, of_condition
+from autoscaler_adapter.doctor.templates import RealNode, real_node
+from autoscaler_adapter.kube.client import KubeError, connect, explained
 
+_PAGE = 500
+_REQUESTS_AT_ONCE = 8
+_REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"  # they store nothing
 _POD = "the autoscaler's pod, rights and status"
 
 
-async def inspect_cluster(
-    config: KubernetesConfig, pools: Sequence[str], report: Report, deadline: float
-) -> Sequence[RealNode]:
-    """Add the findings about the autoscaler, and return the Nodes."""
-    checks = _Checks(pools, report)
-    with checks.attempt("kubernetes", "anything in Kubernetes"):
-        async with connect(config, deadline - asyncio.get_running_loop().time()) as kube:
-            inspection = Inspection(kube, deadline)
-            await asyncio.gather(checks.read_nodes(inspection), checks.autoscaler(inspection))
-    return checks.nodes
+class Inspection:
+    """Every request ends by `deadline`, on the loop's clock."""
 
+    def __init__(self, pools: Sequence[str], report: Report, deadline: float) -> None:
+        self._pools, self._report, self._deadline = pools, report, deadline
+        self._slots = asyncio.Semaphore(_REQUESTS_AT_ONCE)
+        self._unavailable = False
 
-class _Checks:
-    def __init__(self, pools: Sequence[str], report: Report) -> None:
-        self._pools, self._report = pools, report
-        self._failed = False
-        self.nodes: Sequence[RealNode] = ()
+    async def run(self, config: KubernetesConfig) -> Sequence[RealNode]:
+        """Add the findings about the autoscaler to the report, and return the Nodes."""
+        with self._attempt("kubernetes", "anything in Kubernetes"):
+            timeout = self._deadline - asyncio.get_running_loop().time()
+            async with connect(config, timeout) as self._kube:
+                nodes, _ = await asyncio.gather(self._nodes(), self._autoscaler())
+                return nodes
+        return ()
 
     @contextmanager
-    def attempt(self, subject: str, what: str) -> Iterator[None]:
+    def _attempt(self, subject: str, what: str) -> Iterator[None]:
+        """Only the first failure of the API server is a problem."""
         with self._report.checking(subject):
             try:
                 yield
             except KubeError as error:
-                cause, hint = cause_and_cure(str(error))
                 if error.status == HTTPStatus.NOT_FOUND:
-                    finding = not_checked(subject, what, "it has not been written")
-                elif error.status == HTTPStatus.FORBIDDEN or self._failed:
-                    finding = not_checked(subject, what, cause, hint)
+                    self._skip(subject, what, "it has not been written")
+                elif error.status == HTTPStatus.FORBIDDEN or self._unavailable:
+                    self._skip(subject, what, error.cause, error.hint)
                 else:
-                    self._failed = True
-                    check = "KubernetesUnavailable"
-                    finding = Finding(check, Severity.PROBLEM, "kubernetes", cause, hint)
-                self._report.add([finding])
+                    self._unavailable = True
+                    down = Condition(ConditionType.KUBERNETES_UNAVAILABLE, error.cause, error.hint)
+                    self._report.add([of_condition(down, "kubernetes")])
 
-    async def read_nodes(self, inspection: Inspection) -> None:
-        with self.attempt("kubernetes", "the pools' Nodes"):
-            self.nodes = await inspection.nodes()
+    def _skip(self, subject: str, what: str, why: str, hint: str = "") -> None:
+        self._report.add([not_checked(subject, what, why, hint)])
 
-    async def autoscaler(self, inspection: Inspection) -> None:
+    async def _nodes(self) -> Sequence[RealNode]:
+        with self._attempt("kubernetes", "the pools' Nodes"), explained("list Nodes"):
+            return [real_node(node) async for node in self._list("/api/v1/nodes")]
+        return ()
+
+    async def _autoscaler(self) -> None:
         pods: Sequence[Autoscaler] = ()
-        with self.attempt("kubernetes", _POD):
-            pods = await self._find(inspection)
+        with self._attempt("kubernetes", _POD):
+            pods = await self._find_pods()
         for pod in pods:
             with self._report.checking(pod.subject):
                 self._report.add(of_pod(pod, time.time()))
         # Replicas share their status and their account.
         for home, name in {(pod.home, pod.status_name) for pod in pods if pod.status_name}:
-            await self._status(inspection, home, name)
+            await self._status(home, name)
         for pod in {(p.namespace, p.service_account, p.minor): p for p in pods}.values():
-            await self._rights(inspection, pod)
+            await self._rights(pod)
 
-    async def _find(self, inspection: Inspection) -> Sequence[Autoscaler]:
+    async def _find_pods(self) -> Sequence[Autoscaler]:
         searched, closed = [], []
-        for namespace in dict.fromkeys((inspection.namespace, DEFAULT_NAMESPACE, None)):
+        for namespace in dict.fromkeys((self._kube.namespace, DEFAULT_NAMESPACE, "")):
+            scope = namespace and f"/namespaces/{quote(namespace, safe='')}"
             try:
-                if pods := await inspection.autoscalers(namespace):
-                    return pods
+                with explained(f"list pods in {namespace or 'all namespaces'}"):
+                    pods = self._list(f"/api/v1{scope}/pods")
+                    if found := [ours async for pod in pods if (ours := autoscaler_in(pod))]:
+                        return found
                 searched.append(namespace or "any other namespace")
             except KubeError as error:
                 if error.status != HTTPStatus.FORBIDDEN:
@@ -88,26 +101,45 @@ class _Checks:
             why.append(f"no pod in {' or '.join(searched)} has --cloud-provider=externalgrpc")
         if closed:
             why.append(f"this account may not list pods in {' or '.join(closed)}")
-        self._report.add([not_checked("kubernetes", _POD, ", and ".join(why))])
+        self._skip("kubernetes", _POD, ", and ".join(why))
         return ()
 
-    async def _status(self, inspection: Inspection, namespace: str, name: str) -> None:
+    async def _status(self, namespace: str, name: str) -> None:
         subject, what = f"configmap/{namespace}/{name}", "the autoscaler's status"
-        with self.attempt(subject, what):
-            if status := await inspection.status(namespace, name):
+        path = f"/api/v1/namespaces/{quote(namespace, safe='')}/configmaps/{quote(name, safe='')}"
+        with self._attempt(subject, what), explained(f"get the ConfigMap {namespace}/{name}"):
+            if status := status_in(await self._request("GET", path)):
                 self._report.add(of_status(status, subject, self._pools, time.time()))
             else:
-                self._report.add([not_checked(subject, what, "its format is unknown")])
+                self._skip(subject, what, "its format is unknown")
 
-    async def _rights(self, inspection: Inspection, pod: Autoscaler) -> None:
+    async def _rights(self, pod: Autoscaler) -> None:
         what = "the autoscaler's rights"
         if pod.flags.get("kubeconfig"):
-            why = "it uses --kubeconfig, not its service account"
-            self._report.add([not_checked(pod.subject, what, why)])
+            self._skip(pod.subject, what, "it uses --kubeconfig, not its service account")
             return
         if pod.minor is None:
             why = "its image's tag names no version"
-            self._report.add([not_checked(pod.subject, "the rights that 1.32 and later add", why)])
-        with self.attempt(pod.subject, what):
-            denied = await inspection.denied(pod, rbac.needed(pod))
+            self._skip(pod.subject, "the rights that 1.32 and later add", why)
+        with self._attempt(pod.subject, what), explained("create subjectaccessreviews"):
+            needed = list(rbac.needed(pod))
+            reviews = (self._request("POST", _REVIEWS, json=rbac.review(pod, p)) for p in needed)
+            answers = zip(needed, await asyncio.gather(*reviews), strict=True)
+            denied = [permission for permission, got in answers if not got["status"]["allowed"]]
             self._report.add(rbac.of_denied(pod, denied))
+
+    async def _list(self, path: str) -> AsyncIterator[Json]:
+        params: Json = {"limit": _PAGE}
+        while True:
+            page = await self._request("GET", path, params=params)
+            for item in page["items"]:
+                yield item
+            if not (rest := page["metadata"].get("continue")):
+                return
+            params["continue"] = rest
+
+    async def _request(self, method: str, path: str, **options: Any) -> Json:
+        async with asyncio.timeout_at(self._deadline), self._slots:
+            response = await self._kube.http.request(method, path, **options)
+        body: Json = response.raise_for_status().json()
+        return body

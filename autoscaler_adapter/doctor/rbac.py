@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
-from autoscaler_adapter.core.model.conditions import Severity
 from autoscaler_adapter.doctor.autoscaler import Autoscaler
-from autoscaler_adapter.doctor.findings import Finding
+from autoscaler_adapter.doctor.findings import Check, Finding, Json
 
 # The minor version that first watches them, their API group, and the resources.
 _WATCHED = (
@@ -23,6 +22,8 @@ _WATCHED = (
 
 @dataclass(frozen=True, slots=True)
 class Permission:
+    """Its fields are the API's `ResourceAttributes`."""
+
     verb: str
     group: str
     resource: str
@@ -56,15 +57,21 @@ def needed(pod: Autoscaler) -> Iterator[Permission]:
             yield Permission(verb, "", "configmaps", namespace=pod.home)
 
 
+def review(pod: Autoscaler, permission: Permission) -> Json:
+    """The SubjectAccessReview that asks whether the pod's account has `permission`."""
+    user = f"system:serviceaccount:{pod.namespace}:{pod.service_account}"
+    accounts = "system:serviceaccounts"
+    groups = [accounts, f"{accounts}:{pod.namespace}", "system:authenticated"]
+    return {"spec": {"user": user, "groups": groups, "resourceAttributes": asdict(permission)}}
+
+
 def of_denied(pod: Autoscaler, denied: Sequence[Permission]) -> Iterator[Finding]:
     verbs = defaultdict(list)
     for permission in denied:
         verbs[permission.target].append(permission.verb)
     if verbs:
         missing = "; ".join(f"{', '.join(verbs[target])} {target}" for target in verbs)
-        yield Finding(
-            "AutoscalerForbidden",
-            Severity.PROBLEM,
+        yield Check.AUTOSCALER_FORBIDDEN.found(
             f"serviceaccount/{pod.namespace}/{pod.service_account}",
             f"the autoscaler may not: {missing}",
             "add these verbs to its ClusterRole, or to its Role where a namespace is named",

@@ -1,13 +1,13 @@
-"""Whether a pool's real Nodes are what the autoscaler is told to expect."""
+"""The template check: whether a pool's real Nodes are what the autoscaler is told to expect."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from autoscaler_adapter.core.model.conditions import Severity
+from autoscaler_adapter.core.model.conditions import ConditionType, Severity
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.model.spec import PoolSpec, Taint, Template
-from autoscaler_adapter.doctor.findings import Finding
+from autoscaler_adapter.doctor.findings import Check, Finding, Json, of_condition
 from autoscaler_adapter.util.quantity import parse_quantity
 from autoscaler_adapter.util.text import some
 
@@ -57,10 +57,24 @@ class _Difference:
     about: str
     ours: str
     theirs: str
-    grave: bool = True
+    serious: bool = True
 
     def __str__(self) -> str:
         return f"{self.about} is {self.ours} in the template and {self.theirs} on the Node"
+
+
+def real_node(node: Json) -> RealNode:
+    spec, status = node.get("spec", {}), node.get("status", {})
+    conditions = {c["type"]: c["status"] for c in status.get("conditions", ())}
+    taints = (Taint(t["key"], t.get("value", ""), t["effect"]) for t in spec.get("taints", ()))
+    shape = Template(
+        capacity=status.get("capacity", {}),
+        allocatable=status.get("allocatable", {}),
+        labels=node["metadata"].get("labels", {}),
+        taints=tuple(taints),
+    )
+    ready = conditions.get("Ready") == "True"
+    return RealNode(node["metadata"]["name"], spec.get("providerID", ""), ready, shape)
 
 
 def of_provider_ids(pool: Pool, nodes: Mapping[str, RealNode]) -> Iterator[Finding]:
@@ -71,12 +85,12 @@ def of_provider_ids(pool: Pool, nodes: Mapping[str, RealNode]) -> Iterator[Findi
         if m.wanted and m.provider_id and (node := nodes.get(m.node_name))
         if node.provider_id not in ("", m.provider_id)
     ):
-        message, hint = some(mismatched, 2), "give the kubelet the listed providerID"
-        yield Finding("ProviderIDMismatch", Severity.PROBLEM, f"pool/{pool.name}", message, hint)
+        mismatch = ConditionType.PROVIDER_ID_MISMATCH.because(some(mismatched, 2))
+        yield of_condition(mismatch, f"pool/{pool.name}")
 
 
 def of_template(pool: Pool, spec: PoolSpec, nodes: Mapping[str, RealNode]) -> Iterator[Finding]:
-    """`nodes` is by providerID. Only what sets every Ready Node apart counts."""
+    """`nodes` is by providerID. A difference counts only if every Ready Node has it."""
     own = (nodes.get(m.provider_id) for m in pool.machines if m.wanted and m.provider_id)
     ready = sorted((node for node in own if node and node.ready), key=lambda node: node.name)
     if not ready:
@@ -87,14 +101,13 @@ def of_template(pool: Pool, spec: PoolSpec, nodes: Mapping[str, RealNode]) -> It
         shared = [difference for difference in shared if difference.about in about]
     if shared:
         # While a pool has Nodes, the autoscaler copies one of them instead.
-        grave = spec.min == 0 and any(difference.grave for difference in shared)
-        shared.sort(key=lambda difference: not difference.grave)
-        yield Finding(
-            "TemplateMismatch",
-            Severity.PROBLEM if grave else Severity.WARNING,
+        serious = spec.min == 0 and any(difference.serious for difference in shared)
+        shared.sort(key=lambda difference: not difference.serious)
+        yield Check.TEMPLATE_MISMATCH.found(
             f"pool/{pool.name}",
             f"its Nodes, such as {ready[0].name}, differ: {some([*map(str, shared)], 8)}",
             "make the pool's `node` key match them; scaling from zero relies on it",
+            Severity.PROBLEM if serious else Severity.WARNING,
         )
 
 
@@ -111,13 +124,13 @@ def _resources(spec: PoolSpec, real: Template) -> Iterator[_Difference]:
             # Every Node has storage, and only scaling from zero needs to know how much.
             needless = name == "ephemeral-storage" and spec.min > 0
             if not (needless or name.startswith("attachable-volumes-")) and parse_quantity(has):
-                yield _Difference(name, "absent", has, grave=name.endswith("/gpu"))
+                yield _Difference(name, "absent", has, serious=name.endswith("/gpu"))
         elif _apart(name, promised, has):
             yield _Difference(name, promised, has)
         elif name in _APPROXIMATE:
             promised, has = ours.allocatable[name], real.allocatable.get(name, has)
             if _apart(name, promised, has):
-                yield _Difference(f"allocatable {name}", promised, has, grave=False)
+                yield _Difference(f"allocatable {name}", promised, has, serious=False)
 
 
 def _apart(name: str, promised: str, has: str) -> bool:

@@ -20,7 +20,7 @@ class KubeError(AdapterError):
     """`status` is the HTTP status, or 0 where the API server gave none."""
 
     def __init__(self, cause: str, hint: str, status: int = 0) -> None:
-        super().__init__(f"{clip(redact(cause), _LONGEST_CAUSE)}; {hint}")
+        super().__init__(clip(redact(cause), _LONGEST_CAUSE), hint)
         self.status = status
 
 
@@ -30,7 +30,7 @@ class Kube:
         self.namespace: str = client.namespace
         """The adapter's own: that of its pod, or of the kubeconfig's context."""
         self.http: httpx2.AsyncClient = client._client._client
-        """The same connection, for what lightkube cannot say, such as a delete's precondition."""
+        """The same connection, for what lightkube cannot send, such as a delete's precondition."""
 
     async def aclose(self) -> None:
         await self.client.close()
@@ -58,7 +58,7 @@ def explained(doing: str) -> Iterator[None]:
         cause = f"cannot {doing}: the API server did not answer in time"
         raise KubeError(cause, "check its health and the network path to it") from None
     except ConfigError as error:
-        raise KubeError(f"cannot {doing}: {error}", "mend the credentials") from None
+        raise KubeError(f"cannot {doing}: {error}", "correct the credentials") from None
     except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
         cause = f"cannot {doing}: {str(error) or type(error).__name__}"
         hint = "check that the API server is up, and the address and CA that `kubernetes` gives"
@@ -83,7 +83,7 @@ def _open(config: KubernetesConfig, timeout: float) -> Kube:
             register_secret(secret or "")
         limit = httpx2.Timeout(timeout)
         return Kube(AsyncClient(context, timeout=limit, field_manager="autoscaler-adapter"))
-    except Exception as error:  # lightkube lets through whatever a malformed file sets off
+    except Exception as error:  # lightkube raises all kinds of errors for a malformed file
         # A parser's message may quote the file, and so a token.
         why = str(error) if isinstance(error, ConfigError | OSError) else "it is malformed"
         if path:

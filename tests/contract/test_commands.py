@@ -79,7 +79,7 @@ def test_a_bad_config_exits_with_2_and_every_problem(run, tmp_path, command):
     assert second == "adapter.yaml:6: pools[0].driver.boottime: unknown key; did you mean bootTime?"
 
 
-def test_check_masks_secrets_and_warns_without_failing(run, tmp_path):
+def test_check_redacts_secrets_and_warns_without_failing(run, tmp_path):
     (tmp_path / "adapter.yaml").write_text(
         "cluster: a\npools:\n- name: a\n  max: 1\n  node: {cpu: 1, memory: 1Gi}\n"
         "  driver: {type: exec, command: [x, '--key=${KEY}']}\n"
@@ -96,6 +96,13 @@ def test_the_shell_completes_pool_names(run):
     run("init")
     words = {"COMP_WORDS": "autoscaler-adapter status ge", "COMP_CWORD": "2"}
     assert run(_AUTOSCALER_ADAPTER_COMPLETE="complete_bash", **words).stdout == "general\n"
+
+
+def test_help_imports_no_slow_library(run):
+    imported = run("--help", PYTHONPROFILEIMPORTTIME="1").stderr
+    packages = {line.rpartition("|")[2].strip() for line in imported.splitlines()}
+    assert "typer" in packages
+    assert not packages & {"asyncio", "grpc", "pydantic", "pymongo", "rich", "structlog", "yaml"}
 
 
 def test_a_command_with_no_local_mongod_to_attach_to_says_what_to_start(run):
@@ -216,7 +223,7 @@ def test_history_tells_who_changed_what_and_follows_one_machine(make_adapter):
     assert adapter.cli("history", "--since", "yesterday").returncode == 2
 
 
-def test_verify_catches_hand_edits_and_repair_mends_them_losing_no_machine(make_adapter, tmp_path):
+def test_verify_catches_hand_edits_and_a_repair_loses_no_machine(make_adapter, tmp_path):
     backends = {
         name: ScriptedBackend(tmp_path / name, [f"{name}-a", f"{name}-b"])
         for name in ("count", "phase", "record", "intact")
@@ -235,9 +242,9 @@ def test_verify_catches_hand_edits_and_repair_mends_them_losing_no_machine(make_
     assert [pool["ok"] for pool in found] == [False, False, False, True]
     assert found[0]["problem"].startswith("desiredCount is 1")
 
-    mended = as_json(adapter, "verify", "--repair")["pools"]
-    assert [pool["repaired"] for pool in mended] == [True, True, True, False]
-    assert {pool["name"]: pool["dsChecksum"] for pool in mended} == checksums
+    repaired = as_json(adapter, "verify", "--repair")["pools"]
+    assert [pool["repaired"] for pool in repaired] == [True, True, True, False]
+    assert {pool["name"]: pool["dsChecksum"] for pool in repaired} == checksums
     assert adapter.cli("verify").returncode == 0
     actors = adapter.db.history.distinct("actor", {"action": "repair"})
     assert actors == [f"cli:{getpass.getuser()}@{socket.gethostname()}"]

@@ -27,7 +27,7 @@ def lines_of(page):
 def shell(tmp_path_factory):
     """Runs a script in a copy of the checkout, beside `make run`. Only the ports differ."""
     folder = tmp_path_factory.mktemp("checkout")
-    for name in ("Makefile", "pyproject.toml", ".venv"):
+    for name in ("Makefile", "pyproject.toml", "constraints.txt", ".venv"):
         (folder / name).symlink_to(CHECKOUT / name)
     address = f"127.0.0.1:{free_port()}"
     path = os.pathsep.join([str(Path(tool("grpcurl")).parent), os.environ["PATH"]])

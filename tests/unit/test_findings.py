@@ -9,15 +9,15 @@ from autoscaler_adapter.core.model.conditions import ConditionType
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.listing import GroupListing, Listed, Listing, State
 from autoscaler_adapter.core.model.pool import Pool, PoolStatus
-from autoscaler_adapter.core.model.replica import Replica
+from autoscaler_adapter.core.model.replica import Replica, cluster_conditions
 from autoscaler_adapter.core.model.spec import PoolSpec, Taint, Template
-from autoscaler_adapter.doctor import pools, rbac
-from autoscaler_adapter.doctor.autoscaler import Exit, of_pod, of_status
+from autoscaler_adapter.doctor import pools, rbac, replicas
+from autoscaler_adapter.doctor.autoscaler import Exit, autoscaler_in, of_pod
+from autoscaler_adapter.doctor.autoscaler_status import of_status, status_in
 from autoscaler_adapter.doctor.dry_run import dry_run
-from autoscaler_adapter.doctor.findings import CHECKS
-from autoscaler_adapter.doctor.parsing import autoscaler_in, status_in
-from autoscaler_adapter.doctor.report import Report
+from autoscaler_adapter.doctor.findings import Check, Report, of_condition
 from autoscaler_adapter.doctor.templates import RealNode, of_template
+from autoscaler_adapter.status import ClusterSummary, PoolSummary
 
 NOW = 1_800_000_000.0
 WRITTEN = "2027-01-15 09:00:00.123456789 +0100 CET"  # NOW
@@ -46,6 +46,10 @@ def verdicts(findings):
 
 def ahead(listing, spec=SPEC):
     return dry_run(Pool("general"), spec, listing, lambda _: None, NOW)
+
+
+def cluster_of(*live):
+    return ClusterSummary("demo", NOW, "r", live, None, cluster_conditions(live, "r", NOW), [])
 
 
 def pod(*args, image="cluster-autoscaler:v1.30.0", status=None, **container):
@@ -174,7 +178,7 @@ def test_a_status_in_an_unknown_format_is_not_guessed_at(text):
 
 @pytest.mark.parametrize(("up_for", "severity"), [(10, "warning"), (600, "problem")])
 def test_an_autoscaler_that_has_never_called_is_given_time(up_for, severity):
-    found = pools.of_replicas([Replica("r", NOW - up_for, NOW + 1)], "r", NOW)
+    found = replicas.of_replicas(cluster_of(Replica("r", NOW - up_for, NOW + 1)))
     assert verdicts(found) == [f"{severity} AutoscalerSilent"]
 
 
@@ -189,10 +193,12 @@ def test_a_group_shows_its_risks_its_own_maximum_and_its_next_resize():
     group = GroupListing(members=MEMBERS, size=2, max_size=3, warnings=["it is off; turn it on"])
     listing, spec = Listing(NOW, MEMBERS, group), replace(SPEC, min=3)
     [risk] = pools.of_listing(Pool("general"), listing)
-    assert (risk.check, risk.message, risk.hint) == ("BackendRisk", "it is off", "turn it on")
+    assert (risk.check, risk.message) == ("BackendRisk", "it is off; turn it on")
+    assert "at the backend" in risk.hint
     raised = ahead(listing, spec)
     assert raised.steps[-1] == "resize the group from 2 to 3"
-    [full] = pools.of_pool(raised.pool, raised.pool, SPEC, NOW)
+    summary = PoolSummary.of(raised.pool, SPEC, NOW)
+    [full] = pools.of_pool(summary, summary)
     assert "the group's own maximum" in full.hint
 
 
@@ -206,6 +212,14 @@ def test_a_check_that_breaks_is_a_problem_and_ends_nothing():
 
 def test_every_check_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
-    assert [
-        c for c in CHECKS if c not in list(ConditionType)[5:] and f"| `{c}` |" not in page
-    ] == []
+    assert [check for check in Check if f"| `{check}` |" not in page] == []
+
+
+def test_every_check_and_condition_is_reported_even_one_from_a_newer_release():
+    kinds = [ConditionType("FromTheFuture"), *ConditionType]
+    report = Report()
+    report.add(of_condition(kind.because("a cause"), "cluster") for kind in kinds)
+    report.add(check.found("cluster", "a cause") for check in Check)
+    assert sorted(finding.check for finding in report.findings) == sorted({*kinds, *Check})
+    problems = [finding.check for finding in report.findings if finding.severity == "problem"]
+    assert (problems[0], problems[-1]) == ("MongoUnavailable", "FromTheFuture")

@@ -1,0 +1,19 @@
+"""`verify`: whether a stored pool is intact. Loading the store has recomputed its checksums."""
+
+from autoscaler_adapter.config import Config
+from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.reconcile.repair import repair_pool
+from autoscaler_adapter.store import Store
+
+
+async def verify_pool(config: Config, store: Store, name: str, repair_as: str | None) -> str | None:
+    """Return what was wrong, if anything. With an actor to `repair_as`, try to repair it too."""
+    corruption = store.pool(name).corruption
+    if corruption and corruption.repairable and repair_as:
+        if name not in config.specs:
+            return f"{corruption.cause}; to repair the pool, put it back in the config"
+        try:
+            await repair_pool(config, store, name, repair_as)
+        except AdapterError as error:
+            return f"{corruption.cause}; the repair failed: {error}"
+    return corruption.cause if corruption else None
