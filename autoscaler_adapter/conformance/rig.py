@@ -1,4 +1,4 @@
-"""The suite's hold on a backend, behind the driver's back."""
+"""How the suite inspects a backend and causes faults in it, without going through the driver."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping

@@ -28,8 +28,8 @@ class Conformance:
         _grow(rig, trial, 1)
 
     def test_it_removes_the_named_machine_and_no_other(self, rig: Rig, trial: Trial) -> None:
-        first, named, last = _grow(rig, trial, 3)
-        trial.delete(named)
+        first, removed, last = _grow(rig, trial, 3)
+        trial.delete(removed)
         _settles_on(rig, trial, [first, last])
 
     def test_a_repeated_write_counts_once(self, rig: Rig, trial: Trial) -> None:
@@ -37,8 +37,8 @@ class Conformance:
         trial.until(trial.due, calls=False)
         trial.make_calls(times=2)
         assert not trial.machines(Phase.FAILED)
-        kept, named = _grown_to(rig, trial, 2)
-        trial.delete(named)
+        kept, removed = _grown_to(rig, trial, 2)
+        trial.delete(removed)
         trial.until(trial.due, calls=False)
         trial.make_calls(times=2)
         assert "DeleteFailing" not in trial.conditions()
@@ -83,9 +83,9 @@ class Conformance:
 
     def test_a_lost_reply_makes_and_takes_no_second_machine(self, rig: Rig, trial: Trial) -> None:
         rig.lose_next_reply()
-        kept, named = _grow(rig, trial, 2)
+        kept, removed = _grow(rig, trial, 2)
         rig.lose_next_reply()
-        trial.delete(named)
+        trial.delete(removed)
         _settles_on(rig, trial, [kept])
 
     def test_a_listing_has_every_page(self, rig: Rig, trial: Trial) -> None:
@@ -99,8 +99,8 @@ class Conformance:
 
         trial.increase(2)
         interrupt()
-        kept, named = _grown_to(rig, trial, 2)
-        trial.delete(named)
+        kept, removed = _grown_to(rig, trial, 2)
+        trial.delete(removed)
         interrupt()
         _settles_on(rig, trial, [kept])
 

@@ -1,13 +1,13 @@
-"""Running a user's program: no shell, bounded output, and no survivors of a cancellation."""
+"""Running a user's program: no shell, bounded output, and nothing left after a cancellation."""
 
 import asyncio
 import os
 import signal
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import IO, cast
 
 from autoscaler_adapter.core.model.errors import ErrorKind
 from autoscaler_adapter.drivers.contract import DriverError
@@ -21,9 +21,9 @@ _PIPES_CLOSE_WITHIN = 1.0
 
 @dataclass(frozen=True, slots=True)
 class ProgramResult:
-    status: int
+    status: int  # negative for a signal
     stdout: bytes
-    stderr: str  # its end, masked before it was cut
+    stderr: str  # its end, redacted before it was cut
     overflowed: bool  # stdout is cut short
 
 
@@ -34,7 +34,6 @@ class _Capture(asyncio.SubprocessProtocol):
         self.overflowed = False
         self.exited, self.drained = asyncio.Event(), asyncio.Event()
         self.finished = asyncio.Event()  # exited or overflowed
-        self._open_pipes = {1, 2}
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd == 2:
@@ -46,14 +45,17 @@ class _Capture(asyncio.SubprocessProtocol):
         else:
             self.stdout += data
 
-    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
-        self._open_pipes.discard(fd)
-        if not self._open_pipes:
-            self.drained.set()
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.drained.set()
 
     def process_exited(self) -> None:
         self.exited.set()
         self.finished.set()
+
+    def stderr_tail(self) -> str:
+        text = self.stderr.decode(errors="replace").lstrip("\N{REPLACEMENT CHARACTER}")
+        cut = len(self.stderr) == _STDERR_KEPT
+        return (redact_tail(text) if cut else redact(text)).strip()[-_STDERR_SHOWN:]
 
 
 async def run_program(
@@ -62,11 +64,17 @@ async def run_program(
     cwd: Path,
     env: Mapping[str, str],
     stdin: bytes = b"",
-    grace: float = 5.0,
+    log: IO[bytes] | None = None,
     max_output: int = 8 * 2**20,
     end_on_overflow: bool = False,
+    interrupt: bool = False,
+    grace: float = 5.0,
 ) -> ProgramResult:
-    """When cancelled, the program's process group gets TERM, and KILL after `grace` seconds."""
+    """Run a program with `env`, `PATH`, `HOME` and the locale. `log`, a file, takes all its output.
+
+    When cancelled, its process group gets TERM, or with `interrupt` the program alone gets INT.
+    After `grace` seconds the group gets KILL.
+    """
     base = {k: v for k, v in os.environ.items() if k in ("PATH", "HOME", "LANG") or k[:3] == "LC_"}
     try:
         transport, capture = await asyncio.get_running_loop().subprocess_exec(
@@ -74,49 +82,42 @@ async def run_program(
             *command,
             cwd=cwd,
             env={**base, **env},
+            stdout=log or asyncio.subprocess.PIPE,
+            stderr=log or asyncio.subprocess.PIPE,
             start_new_session=True,
         )
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         hint = "check its path, its execute permission and its #! line"
         raise DriverError(ErrorKind.INVALID, f"cannot run {command[0]} ({cause})", hint) from None
-    try:
-        pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
-        if not pipe.is_closing():
-            pipe.write(stdin)
-            pipe.close()
-        await (capture.finished if end_on_overflow else capture.exited).wait()
-        if capture.exited.is_set():
-            await _wait(capture.drained, _PIPES_CLOSE_WITHIN)
-    finally:
+    with closing(transport):
         try:
-            if not capture.exited.is_set():
-                await _end_group(transport.get_pid(), capture.exited, grace)
+            pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
+            if not pipe.is_closing():
+                pipe.write(stdin)
+                pipe.close()
+            await (capture.finished if end_on_overflow else capture.exited).wait()
+            if capture.exited.is_set():
+                await _wait(capture.drained, _PIPES_CLOSE_WITHIN)
         finally:
-            transport.close()
-    status, stderr = transport.get_returncode() or 0, _last_words(capture.stderr)
-    return ProgramResult(status, bytes(capture.stdout), stderr, capture.overflowed)
+            if not capture.exited.is_set():
+                await _stop(transport.get_pid(), capture.exited, grace, interrupt=interrupt)
+    status = transport.get_returncode() or 0
+    return ProgramResult(status, bytes(capture.stdout), capture.stderr_tail(), capture.overflowed)
 
 
-def _last_words(stderr: bytearray) -> str:
-    text = stderr.decode(errors="replace")
-    if len(stderr) == _STDERR_KEPT:
-        return redact_tail(text.lstrip("\N{REPLACEMENT CHARACTER}")).strip()[-_STDERR_SHOWN:]
-    return redact(text).strip()[-_STDERR_SHOWN:]
-
-
-async def _end_group(leader: int, exited: asyncio.Event, grace: float) -> None:
+async def _stop(pid: int, exited: asyncio.Event, grace: float, *, interrupt: bool) -> None:
     try:
-        _signal_group(leader, signal.SIGTERM)
+        with suppress(ProcessLookupError, PermissionError):
+            if interrupt:
+                os.kill(pid, signal.SIGINT)
+            else:
+                os.killpg(pid, signal.SIGTERM)
         await _wait(exited, grace)
     finally:
-        _signal_group(leader, signal.SIGKILL)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
     await _wait(exited, grace)
-
-
-def _signal_group(leader: int, number: signal.Signals) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, number)
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

@@ -14,33 +14,29 @@ from autoscaler_adapter.drivers.contract import Driver
 ENTRY_POINT_GROUP = "autoscaler_adapter.drivers"
 
 
-def _built_in() -> dict[str, EntryPoint]:
-    names = (module.name for module in pkgutil.iter_modules(backends.__path__))
-    return {n: EntryPoint(n, f"{backends.__name__}.{n}:DRIVER", ENTRY_POINT_GROUP) for n in names}
-
-
 @cache
 def driver_class(kind: str) -> type[Driver[Any]]:
-    built_in = _built_in()
+    built_in = {
+        name: EntryPoint(name, f"{backends.__name__}.{name}:DRIVER", ENTRY_POINT_GROUP)
+        for _, name, _ in pkgutil.iter_modules(backends.__path__)
+    }
     known = {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)} | built_in
     if kind not in known:
-        nearest = difflib.get_close_matches(kind.lower(), known, n=1)
-        hint = (
-            f"did you mean {nearest[0]}?" if nearest else f"use one of {', '.join(sorted(known))}"
-        )
-        raise AdapterError(f"there is no driver {kind!r}; {hint}")
+        near = difflib.get_close_matches(kind.lower(), known, n=1)
+        hint = f"did you mean {near[0]}?" if near else f"use one of {', '.join(sorted(known))}"
+        raise AdapterError(f"there is no driver {kind!r}", hint)
     try:
         found = known[kind].load()
     except Exception as error:
         if kind in built_in and isinstance(error, ModuleNotFoundError):
             hint = f"run `pip install 'autoscaler-adapter[{kind}]'`"
-            raise AdapterError(f"the {kind} driver needs {error.name}; {hint}") from None
-        raise AdapterError(f"the {kind} driver does not load ({error!r}); reinstall it") from None
+            raise AdapterError(f"the {kind} driver needs {error.name}", hint) from None
+        raise AdapterError(f"the {kind} driver does not load ({error!r})", "reinstall it") from None
     if not (
         isinstance(found, type) and issubclass(found, Driver) and hasattr(found, "settings_model")
     ):
         hint = "it must name a MachineDriver or GroupDriver that has a settings_model"
-        raise AdapterError(f"the entry point {known[kind].value} is no driver; {hint}")
+        raise AdapterError(f"the entry point {known[kind].value} is no driver", hint)
     return found
 
 

@@ -1,9 +1,9 @@
-"""A pool's driver as the rest of the program sees it: current, bounded in time, and tame."""
+"""A pool's driver as the program uses it: rebuilt on a change, timed and sanitized."""
 
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any, cast
@@ -15,15 +15,15 @@ from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault
 from autoscaler_adapter.core.model.limits import MAX_NAME_BYTES
 from autoscaler_adapter.core.model.listing import Listed, Listing, flaw
 from autoscaler_adapter.core.sync.plan import Call, Verb
-from autoscaler_adapter.drivers import (
+from autoscaler_adapter.drivers.contract import (
     CreateRequest,
     Driver,
     DriverError,
     GroupDriver,
     MachineDriver,
     PoolContext,
+    takes_requests,
 )
-from autoscaler_adapter.drivers.contract import takes_requests
 from autoscaler_adapter.drivers.registry import driver_class
 from autoscaler_adapter.telemetry import redact
 from autoscaler_adapter.telemetry.metrics import DRIVER_DURATION, DRIVER_ERRORS
@@ -36,7 +36,7 @@ log = structlog.get_logger()
 
 
 class DriverRunner:
-    """Every call raises `DriverError` and nothing else, with a masked message of bounded length."""
+    """Every call raises only `DriverError`, with a redacted message of bounded length."""
 
     def __init__(self, config: Config, pool: str, *, listed_as: str | None = None) -> None:
         """`listed_as` is the pool's name at the backend, where that is not its own."""
@@ -69,7 +69,7 @@ class DriverRunner:
                 group = await driver.list_group()
                 group = replace(
                     group,
-                    members=_sanitize_machines(group.members),
+                    members=[_sanitize_machine(member) for member in group.members],
                     launch_failure=group.launch_failure and _sanitize(group.launch_failure),
                     problem=clip(redact(group.problem)),
                     warnings=[clip(redact(warning)) for warning in group.warnings],
@@ -77,7 +77,7 @@ class DriverRunner:
                 listing = Listing(begun_at, group.members, group)
             else:
                 machines = await cast(MachineDriver[Any], driver).list_machines()
-                listing = Listing(begun_at, _sanitize_machines(machines))
+                listing = Listing(begun_at, [_sanitize_machine(machine) for machine in machines])
             if problem := flaw(listing):
                 raise DriverError(ErrorKind.INVALID, f"the listing cannot be used: {problem}")
             return listing
@@ -163,12 +163,8 @@ def _sanitize(fault: Fault) -> Fault:
     return Fault(fault.kind, clip(redact(fault.message).strip()))
 
 
-def _sanitize_machines(machines: Sequence[Listed]) -> Sequence[Listed]:
-    return [_sanitize_machine(machine) for machine in machines]
-
-
 def _sanitize_machine(machine: Listed) -> Listed:
     if len(machine.name.encode()) > MAX_NAME_BYTES:
-        # The refusal quotes the start of such a name, and a secret that is cut cannot be masked.
+        # The refusal quotes the start of such a name, and a secret that is cut cannot be redacted.
         return replace(machine, name=redact(machine.name).ljust(MAX_NAME_BYTES + 1, "."))
     return replace(machine, error=_sanitize(machine.error)) if machine.error else machine

@@ -1,4 +1,4 @@
-"""Trying a pool's driver, step by step, with no store and no existing machine at stake."""
+"""Trying a pool's driver, step by step, without touching the store or existing machines."""
 
 import asyncio
 import secrets
@@ -14,6 +14,7 @@ from autoscaler_adapter.core.sync.observe import APPEARS_WITHIN
 from autoscaler_adapter.core.sync.plan import Call, Verb
 from autoscaler_adapter.drivers.runner import DriverRunner
 from autoscaler_adapter.util.backoff import Backoff
+from autoscaler_adapter.util.duration import format_duration
 from autoscaler_adapter.util.text import counted, some
 
 _POLL = Backoff(first=0.25, longest=10)
@@ -52,14 +53,14 @@ class SmokeTest:
             for name, work in (
                 ("create", self._create),
                 ("repeat create", self._create),
-                ("wait until running", self._runs),
-                ("list other pool", self._stays_apart),
+                ("wait until running", self._wait_until_running),
+                ("list other pool", self._not_in_real_pool),
             ):
                 if not await self._step(name, work):
                     break
         finally:
             deleted = await self._step("delete", self._delete)
-        if deleted and await self._step("wait until gone", self._goes):
+        if deleted and await self._step("wait until gone", self._wait_until_gone):
             await self._step("repeat delete", self._delete)
 
     async def _step(self, name: str, work: Callable[[], Awaitable[str]]) -> bool:
@@ -75,7 +76,7 @@ class SmokeTest:
         if bare := [
             m.name for m in listing.machines if m.state is State.RUNNING and not m.provider_id
         ]:
-            raise AdapterError(f"running without a providerID: {some(bare)}; list the Node's own")
+            raise AdapterError(f"running without a providerID: {some(bare)}", "list the Node's own")
         states = sorted(Counter(machine.state for machine in listing.machines).items())
         parts = [counted(len(listing.machines)), *(f"{n} {state}" for state, n in states)]
         if listing.group:
@@ -85,8 +86,9 @@ class SmokeTest:
     async def _scratch_is_empty(self) -> str:
         if names := [machine.name for machine in (await self._scratch.list()).machines]:
             raise AdapterError(
-                f"the new pool {self.scratch_pool} lists {some(names)}; list only the machines of "
-                "the cluster and pool asked for, or the autoscaler will delete the others"
+                f"the new pool {self.scratch_pool} lists {some(names)}",
+                "list only the machines of the cluster and pool asked for, "
+                "or the autoscaler will delete the others",
             )
         return f"{self.scratch_pool} is empty"
 
@@ -98,10 +100,10 @@ class SmokeTest:
         try:
             await self._scratch.send(Call(Verb.DELETE, self.machine, self._provider_id))
         except AdapterError as error:
-            raise AdapterError(f"{error}; if {self.machine} exists, delete it by hand") from None
+            raise AdapterError(str(error), f"if {self.machine} exists, delete it by hand") from None
         return self.machine
 
-    async def _runs(self) -> str:
+    async def _wait_until_running(self) -> str:
         def up(machine: Listed | None) -> bool:
             if machine and machine.state is State.FAILED:
                 raise AdapterError(f"it is listed as failed: {machine.error}")
@@ -110,28 +112,29 @@ class SmokeTest:
         await self._until(up, "running with a providerID")
         return f"its Node must have the providerID {self._provider_id}"
 
-    async def _stays_apart(self) -> str:
+    async def _not_in_real_pool(self) -> str:
         if any(machine.name == self.machine for machine in (await self._real.list()).machines):
-            raise AdapterError("the real pool lists it too; list only the pool that is asked for")
+            raise AdapterError("the real pool lists it too", "list only the pool that is asked for")
         return "the real pool does not list it"
 
-    async def _goes(self) -> str:
-        await self._until(lambda machine: machine is None, "gone; delete it by hand")
+    async def _wait_until_gone(self) -> str:
+        await self._until(lambda machine: machine is None, "gone", "delete it by hand")
         return "no longer listed"
 
-    async def _until(self, reached: Callable[[Listed | None], bool], what: str) -> None:
+    async def _until(
+        self, reached: Callable[[Listed | None], bool], what: str, hint: str = ""
+    ) -> None:
         deadline, polls = time.monotonic() + APPEARS_WITHIN, 0
         while time.monotonic() < deadline:
             machines = (await self._scratch.list()).machines
             if others := [machine.name for machine in machines if machine.name != self.machine]:
-                raise AdapterError(
-                    f"{some(others)} appeared; make one machine, under the name given, "
-                    "and delete these by hand"
-                )
+                hint = "make one machine, under the name given, and delete these by hand"
+                raise AdapterError(f"{some(others)} appeared", hint)
             machine = machines[0] if machines else None
             self._provider_id = (machine and machine.provider_id) or self._provider_id
             if reached(machine):
                 return
             polls += 1
             await asyncio.sleep(_POLL.delay(polls))
-        raise AdapterError(f"after {APPEARS_WITHIN / 60:.0f} minutes, {self.machine} is not {what}")
+        waited = format_duration(APPEARS_WITHIN)
+        raise AdapterError(f"after {waited}, {self.machine} is not {what}", hint)

@@ -311,7 +311,7 @@ async def test_a_folder_without_a_module_is_not_an_empty_pool(rig):
         ('a.b["gone"]', {"no-op", "create"}),
     ],
 )
-def test_a_plan_may_destroy_only_what_belongs_to_a_machine_named_for_deletion(address, allowed):
+def test_a_plan_may_destroy_only_what_belongs_to_a_machine_being_deleted(address, allowed):
     def passes(actions, **more):
         marker = 'module.node["new"].terraform_data.provider_id'
         entries = [

@@ -47,7 +47,7 @@ def test_the_guide_names_the_whole_api():
     assert [name for name in drivers.__all__ if f"`{name}`" not in GUIDE] == []
 
 
-def test_a_driver_that_cannot_be_had_is_named_with_the_cure(tmp_path):
+def test_a_driver_that_cannot_be_had_is_reported_with_a_hint(tmp_path):
     install(tmp_path, broken="absent:Driver", odd="json:dumps")
     kinds = [*SDKS, "broken", "odd", "exce"]
     without_sdks = f"sys.modules.update(dict.fromkeys({list(SDKS.values())}))"

@@ -43,7 +43,7 @@ def test_a_running_service_scales_a_group_across_a_restart(make_adapter):
     adapter.until(lambda: "capacity is 3" in adapter.groups()["general"].debug)
     adapter.restart()
     adapter.decrease("general", -1)
-    first, named, last = adapter.wait_running("general", 3)
-    adapter.delete("general", named)
+    first, removed, last = adapter.wait_running("general", 3)
+    adapter.delete("general", removed)
     assert adapter.wait_running("general", 2) == [first, last]
     adapter.until(lambda: adapter.status("general")["converged"])

@@ -106,6 +106,6 @@ def test_an_error_keeps_its_kind_message_and_retry_time(kind, message, encoding,
 
 @quick
 @given(st.binary() | JSON.map(lambda value: json.dumps({"error": [value]}).encode()))
-def test_a_failure_without_a_readable_error_is_transient_with_the_last_words(output):
+def test_a_failure_without_a_readable_error_is_transient_with_the_end_of_stderr(output):
     error = parse_failure("create", ProgramResult(1, output, "last words", overflowed=False))
     assert str(error) == "transient: last words"

@@ -53,7 +53,7 @@ class GroupListing:
     problem: str = ""
     """Trouble that the backend reports of itself. It is shown as a condition."""
     warnings: Sequence[str] = ()
-    """Settings of the backend that put nodes at risk, each with its cure."""
+    """Settings of the backend that put nodes at risk, each with a hint."""
 
 
 @dataclass(frozen=True, slots=True)

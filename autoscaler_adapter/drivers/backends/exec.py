@@ -102,14 +102,15 @@ class ExecDriver(MachineDriver[ExecSettings]):
 
 
 def parse_listing(output: bytes) -> list[Listed]:
-    """Anything but a whole listing raises: taken for an empty pool, it would replace them all."""
+    """Anything but a whole listing raises: an empty one would get every machine replaced."""
     try:
         listing = _Listing.model_validate_json(_text(output))
     except (ValidationError, UnicodeError) as error:
         raise DriverError(
             ErrorKind.INVALID,
-            f"list {_fault_in(output, error)}; it must print one JSON object, "
-            '{"machines": [{"name", "providerID", "state"}]}, and log to standard error',
+            f"list {_describe(output, error)}",
+            'it must print one JSON object, {"machines": [{"name", "providerID", "state"}]}, '
+            "and log to standard error",
         ) from None
     return [
         Listed(
@@ -148,7 +149,7 @@ def _fault(error: _Error | str, fallback: str) -> Fault:
     return Fault(kind, error.message or fallback)
 
 
-def _fault_in(output: bytes, error: ValidationError | UnicodeError) -> str:
+def _describe(output: bytes, error: ValidationError | UnicodeError) -> str:
     """Says where, and quotes nothing: the output may hold secrets that we do not know of."""
     if not output.strip():
         return "printed nothing"

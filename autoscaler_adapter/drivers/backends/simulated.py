@@ -12,6 +12,7 @@ from typing import Literal, TypeVar
 from pydantic import Field
 
 from autoscaler_adapter.drivers import (
+    CreateRequest,
     Driver,
     DriverError,
     Duration,
@@ -49,9 +50,8 @@ class _Simulated(Driver[SimulatedSettings]):
 
     @classmethod
     def build(cls, settings: SimulatedSettings, context: PoolContext) -> "_Simulated":
-        return (SimulatedGroup if settings.mode == "group" else SimulatedMachines)(
-            settings, context
-        )
+        kind = SimulatedGroup if settings.mode == "group" else SimulatedMachines
+        return kind(settings, context)
 
     @cached_property
     def _file(self) -> Path:
@@ -76,12 +76,18 @@ class _Simulated(Driver[SimulatedSettings]):
         ]
 
     def _launch(self, db: Connection, name: str) -> Fault | None:
+        if db.execute("SELECT 1 FROM machines WHERE name = ?", (name,)).fetchone():
+            return None
         capacity = self.settings.capacity
         if capacity is not None and _count(db, "machines") >= capacity:
             return Fault(ErrorKind.CAPACITY, f"the simulated capacity is {capacity}")
         up_at = time.time() + self.settings.boot_time
         db.execute("INSERT INTO machines VALUES (?, ?)", (name, up_at))
         return None
+
+    async def _delete(self, names: Sequence[str]) -> None:
+        rows = [(name,) for name in names]
+        await self._transact(lambda db: db.executemany("DELETE FROM machines WHERE name = ?", rows))
 
 
 class SimulatedMachines(_Simulated, MachineDriver[SimulatedSettings]):
@@ -93,16 +99,12 @@ class SimulatedMachines(_Simulated, MachineDriver[SimulatedSettings]):
             return self._machines(db)
         return await self._transact(self._machines)  # a write is under way
 
-    async def create(self, name: str) -> None:
-        def create(db: Connection) -> None:
-            exists = db.execute("SELECT 1 FROM machines WHERE name = ?", (name,)).fetchone()
-            if not exists and (fault := self._launch(db, name)):
-                raise DriverError(fault.kind, fault.message)
-
-        await self._transact(create)
+    async def create_from(self, request: CreateRequest) -> None:
+        if fault := await self._transact(lambda db: self._launch(db, request.name)):
+            raise DriverError(fault.kind, fault.message)
 
     async def delete(self, name: str, provider_id: str) -> None:
-        await self._transact(lambda db: _delete(db, [name]))
+        await self._delete([name])
 
 
 class SimulatedGroup(_Simulated, GroupDriver[SimulatedSettings]):
@@ -122,7 +124,7 @@ class SimulatedGroup(_Simulated, GroupDriver[SimulatedSettings]):
         return await self._transact(fill_and_list)
 
     async def remove(self, members: Sequence[Listed]) -> None:
-        await self._transact(lambda db: _delete(db, [member.name for member in members]))
+        await self._delete([member.name for member in members])
 
     async def resize(self, size: int) -> None:
         def resize(db: Connection) -> None:
@@ -135,10 +137,6 @@ class SimulatedGroup(_Simulated, GroupDriver[SimulatedSettings]):
 
 def _count(db: Connection, table: Literal["machines", "unfilled"]) -> int:
     return int(db.execute(f"SELECT count(*) FROM {table}").fetchone()[0])
-
-
-def _delete(db: Connection, names: Sequence[str]) -> None:
-    db.executemany("DELETE FROM machines WHERE name = ?", [(name,) for name in names])
 
 
 DRIVER = _Simulated

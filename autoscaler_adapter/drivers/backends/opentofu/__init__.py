@@ -1,5 +1,160 @@
-"""Machines as instances of `module.node` in a user's OpenTofu or Terraform module."""
+"""Machines as instances of `module.node` in a user's OpenTofu or Terraform module.
 
-from autoscaler_adapter.drivers.backends.opentofu.driver import OpenTofuDriver
+Each change is a plan that targets only the requested machines, and is inspected before its apply.
+"""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from autoscaler_adapter.drivers import (
+    ConfigPath,
+    CreateRequest,
+    DriverError,
+    Duration,
+    ErrorKind,
+    Fault,
+    Listed,
+    MachineDriver,
+    Opaque,
+    PoolContext,
+    Settings,
+)
+from autoscaler_adapter.drivers.backends.opentofu.batches import Batches, Report
+from autoscaler_adapter.drivers.backends.opentofu.documents import Changes, Faults, Node, refusals
+from autoscaler_adapter.drivers.backends.opentofu.program import Program
+
+_NO_MACHINE = "-"
+_NOT_MADE = "it has no providerID; the input of terraform_data.provider_id must be that string"
+_NOT_DESTROYED = "it is still in the state; module.node must have for_each = var.nodes"
+_TAINTED = "an earlier apply left it tainted, and a create destroys nothing; remove the machine"
+
+
+class OpenTofuSettings(Settings):
+    module: ConfigPath
+    variables: dict[str, Opaque] = Field(default_factory=dict, repr=False)
+    binary: str = Field(default="tofu", min_length=1)
+    env: dict[str, str] = Field(default_factory=dict, repr=False)
+    timeout: Duration = Field(default=30 * 60, gt=0)
+
+    @model_validator(mode="after")
+    def _leaves_ours_alone(self) -> Self:
+        ours = self.variables.keys() & {"nodes", "cluster", "pool"}
+        if ours := ours | self.env.keys() & {"TF_WORKSPACE", "TF_DATA_DIR"}:
+            raise ValueError(f"the driver sets {min(ours)} for each pool; leave it out")
+        return self
+
+
+class OpenTofuDriver(MachineDriver[OpenTofuSettings]):
+    settings_model = OpenTofuSettings
+    concurrency = 500  # they share one apply
+    list_timeout = 300.0  # the first one downloads the providers
+
+    def __init__(self, settings: OpenTofuSettings, context: PoolContext) -> None:
+        super().__init__(settings, context)
+        self.timeout = settings.timeout
+        binary, workspace = settings.binary, _workspace(context)
+        self._program = Program(
+            str(context.config_dir.absolute() / binary) if "/" in binary else binary,
+            settings.module,
+            workspace,
+            settings.env,
+            context.data_dir.absolute() / "opentofu" / workspace,
+        )
+        self._batches = Batches(self._carry_out)
+
+    async def list_machines(self) -> Sequence[Listed]:
+        return [node.listed(name) for name, node in (await self._program.nodes()).items()]
+
+    async def create_from(self, request: CreateRequest) -> None:
+        await self._batches.submit(request.name, wanted=True)
+
+    async def delete(self, name: str, provider_id: str) -> None:
+        await self._batches.submit(name, wanted=False)
+
+    async def close(self) -> None:
+        try:
+            await self._batches.drain()
+        finally:
+            self._program.close()
+
+    async def _carry_out(self, changes: Changes, report: Report) -> None:
+        """Each round settles at least one change. The state, not the exit status, says which."""
+        faults: Faults = {}
+        while True:
+            nodes = await self._program.nodes()
+            left = {}
+            for name, wanted in changes.items():
+                node = nodes.get(name)
+                if (node is not None and node.ready) if wanted else node is None:
+                    report(name, None)
+                elif fault := _failure(faults.get(name), wanted=wanted, node=node):
+                    report(name, fault)
+                else:
+                    left[name] = wanted
+            if not (changes := left):
+                return
+            faults = await self._attempt(changes, nodes, report)
+
+    async def _attempt(self, changes: Changes, nodes: Mapping[str, Node], report: Report) -> Faults:
+        """Returns the fault to report for each change that the state lacks. The rest go again."""
+        async with self._program.plan_file() as plan:
+            faults = await self._plan(plan, changes, nodes) or refusals(
+                await self._program.show(plan), changes
+            )
+            planned = not faults
+            if planned:
+                faults = await self._program.apply(plan)
+            if not faults:
+                return {
+                    name: Fault(ErrorKind.INVALID, _NOT_MADE if wanted else _NOT_DESTROYED)
+                    for name, wanted in changes.items()
+                }
+            if own := faults.keys() & changes.keys():
+                return {name: faults[name] for name in own}
+            fault = next(iter(faults.values()))
+            # The error names no machine. If a plan for none works, halve the batch to find which.
+            shared = planned or len(changes) == 1 or fault.kind.passes
+            if shared or await self._fails_for_no_machine(plan, nodes):
+                return dict.fromkeys(changes, fault)
+        items = list(changes.items())
+        for half in (items[::2], items[1::2]):
+            await self._carry_out(dict(half), report)
+        return dict.fromkeys(changes, fault)  # all are reported by now
+
+    async def _fails_for_no_machine(self, plan: Path, nodes: Mapping[str, Node]) -> bool:
+        try:
+            return bool(
+                await self._plan(plan, {_NO_MACHINE: False}, nodes)
+                or refusals(await self._program.show(plan), {})
+            )
+        except DriverError:
+            return True
+
+    async def _plan(self, plan: Path, changes: Changes, nodes: Mapping[str, Node]) -> Faults:
+        names = sorted(name for name in {*nodes, *changes} if changes.get(name, True))
+        ours = {"nodes": names, "cluster": self.context.cluster, "pool": self.context.pool}
+        return await self._program.plan(plan, {**self.settings.variables, **ours}, changes)
+
+
+def _workspace(context: PoolContext) -> str:
+    name = f"{context.cluster}.{context.pool}"
+    if name.count(".") == 1:
+        return name
+    # Or else the pool b.c of the cluster a would share a state with the pool c of a.b.
+    return f"{name}.{hashlib.sha256(context.pool.encode()).hexdigest()[:8]}"
+
+
+def _failure(fault: Fault | None, *, wanted: bool, node: Node | None) -> Fault | None:
+    """A tainted machine could only be replaced, so no repeat of its create can succeed."""
+    if not (wanted and node and node.tainted):
+        return fault
+    if fault is None or fault.kind.passes:
+        return Fault(ErrorKind.INVALID, fault.message if fault else _TAINTED)
+    return fault
+
 
 DRIVER = OpenTofuDriver

@@ -16,12 +16,12 @@ _GATHER_FOR = 0.05
 @dataclass(slots=True)
 class _Batch:
     changes: dict[str, bool] = field(default_factory=dict)
-    callers: dict[str, asyncio.Future[Fault | None]] = field(default_factory=dict)
+    callers: dict[str, asyncio.Future[Exception | None]] = field(default_factory=dict)
     task: asyncio.Task[None] = field(init=False)
 
     def report(self, name: str, fault: Fault | None) -> None:
         if (caller := self.callers.get(name)) and not caller.done():
-            caller.set_result(fault)
+            caller.set_result(DriverError(fault.kind, fault.message) if fault else None)
 
 
 class Batches:
@@ -43,14 +43,13 @@ class Batches:
         batch.changes[name] = wanted
         outcome = batch.callers[name] = asyncio.get_running_loop().create_future()
         try:
-            fault = await outcome
+            if error := await outcome:
+                raise error
         except asyncio.CancelledError:
             del batch.callers[name], batch.changes[name]
             if all(caller.done() for caller in batch.callers.values()):
                 await self._stop(batch)
             raise
-        if fault:
-            raise DriverError(fault.kind, fault.message)
 
     async def drain(self) -> None:
         if self._unfinished:
@@ -64,16 +63,15 @@ class Batches:
         await asyncio.wait([batch.task])
 
     async def _run(self, batch: _Batch) -> None:
-        fault = Fault(ErrorKind.TRANSIENT, "the apply was interrupted")
+        failure: Exception = DriverError(ErrorKind.TRANSIENT, "the apply was interrupted")
         try:
             async with self._turn:
                 await asyncio.sleep(_GATHER_FOR)
                 self._next = None
                 await self._carry_out(dict(batch.changes), batch.report)
-        except DriverError as error:
-            fault = error.fault
         except Exception as error:
-            fault = Fault(ErrorKind.TRANSIENT, f"{type(error).__name__}: {error}")
+            failure = error
         finally:
-            for name in batch.callers:
-                batch.report(name, fault)
+            for caller in batch.callers.values():
+                if not caller.done():
+                    caller.set_result(failure)

@@ -63,7 +63,7 @@ def parse_state(output: bytes) -> dict[str, Node]:
     nodes: dict[str, Node] = {}
     state = json.loads(output)
     if state["version"] != _STATE_VERSION:
-        raise DriverError(ErrorKind.INVALID, "the state has an unknown format; upgrade the adapter")
+        raise DriverError(ErrorKind.INVALID, "the state's format is unknown", "upgrade the adapter")
     for resource in state["resources"]:
         name = _owner(module := resource.get("module", ""))
         if name is None or resource["mode"] != "managed":
@@ -92,7 +92,7 @@ def refusals(plan: Mapping[str, Any], changes: Changes) -> Faults:
         if name is None:
             allowed, why = ["create"], "which is shared; apply that change yourself"
         elif name not in changes:
-            name, allowed, why = None, [], "which was not named; keep the nodes independent"
+            name, allowed, why = None, [], "which was not to change; keep the nodes independent"
         elif changes[name]:
             allowed, why = ["create", "update"], "and a create destroys nothing; remove the machine"
         else:
@@ -107,26 +107,27 @@ def refusals(plan: Mapping[str, Any], changes: Changes) -> Faults:
     return faults
 
 
-def logged_faults(log: bytes) -> Faults:
+def logged_faults(verb: str, status: int, log: bytes) -> Faults:
     """The first error of each machine in the output of `plan -json` or `apply -json`."""
+    if status == 0:
+        return {}
     faults: Faults = {}
-    for error in _errors(log):
-        at = error.get("address", "")
-        text = ": ".join(filter(None, (error.get("summary"), error.get("detail"))))
-        fault = classify(text)
-        faults.setdefault(_owner(at), Fault(fault.kind, f"{at}: {fault.message}") if at else fault)
-    return faults
+    for at, text in errors(log):
+        faults.setdefault(_owner(at), Fault(classify(text), f"{at}: {text}" if at else text))
+    silent = Fault(ErrorKind.TRANSIENT, f"{verb} ended with status {status}, and gave no cause")
+    return faults or {None: silent}
 
 
-def _errors(log: bytes) -> Iterator[dict[str, str]]:
+def errors(log: bytes) -> Iterator[tuple[str, str]]:
+    """Each error's address, which may be empty, and its text."""
     for line in log.splitlines():
         with suppress(ValueError, KeyError, TypeError):
-            if (diagnostic := json.loads(line)["diagnostic"])["severity"] == "error":
-                yield diagnostic
+            if (error := json.loads(line)["diagnostic"])["severity"] == "error":
+                text = ": ".join(filter(None, (error.get("summary"), error.get("detail"))))
+                yield error.get("address", ""), text.strip()
 
 
-def classify(text: str) -> Fault:
-    # Lines are joined for matching only: a secret that is respelt could not be masked.
+def classify(text: str) -> ErrorKind:
     words = " ".join(text.split())
     kinds = (kind for kind, pattern in _KINDS.items() if re.search(pattern, words, re.IGNORECASE))
-    return Fault(next(kinds, ErrorKind.INVALID), text.strip())
+    return next(kinds, ErrorKind.INVALID)

@@ -7,21 +7,13 @@ import json
 import os
 import re
 import shutil
-import signal
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from autoscaler_adapter.drivers import (
-    DriverError,
-    ErrorKind,
-    Fault,
-    ProgramResult,
-    blocking,
-    run_program,
-)
+from autoscaler_adapter.drivers import DriverError, ErrorKind, ProgramResult, blocking, run_program
 from autoscaler_adapter.drivers.backends.opentofu import documents
 from autoscaler_adapter.drivers.backends.opentofu.documents import Faults, Node
 
@@ -62,114 +54,77 @@ class Program:
         values.write_text(json.dumps(variables))
         targets = (f"-target={documents.address(name)}" for name in names)
         ended = await self._run("plan", "-json", f"-var-file={values}", f"-out={out}", *targets)
-        return self._faults("plan", ended.status, ended.stdout)
+        return documents.logged_faults("plan", ended.status, ended.stdout)
 
     async def show(self, plan: Path) -> dict[str, Any]:
         output = await self._output("show", "-json", "-no-color", str(plan))
         return dict(await blocking(json.loads, output))
 
     async def apply(self, plan: Path) -> Faults:
-        # Not through `run_program`. Its TERM goes to the whole group, and would end the providers
-        # before they tell what they have made; and if we die, its pipes would end the apply.
+        # A file, since a broken pipe would end the apply if we die.
         with tempfile.TemporaryFile(dir=plan.parent) as log:
-            child = await asyncio.create_subprocess_exec(
-                *(self._binary, "apply", "-json", str(plan)),
-                cwd=self._module,
-                env=self._environment(),
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-            try:
-                status = await child.wait()
-            except asyncio.CancelledError:
-                await _interrupt(child)
-                raise
+            status = (await self._run("apply", "-json", str(plan), log=log)).status
             log.seek(0)
-            return await blocking(self._faults, "apply", status, await blocking(log.read))
+            return await blocking(lambda: documents.logged_faults("apply", status, log.read()))
 
     def close(self) -> None:
         if self._claim >= 0:
             os.close(self._claim)
         self._claim, self._initialized = -1, False
 
-    def _faults(self, verb: str, status: int, log: bytes) -> Faults:
-        if status == 0:
-            return {}
-        silent = Fault(ErrorKind.TRANSIENT, f"{verb} ended with status {status}, and gave no cause")
-        return documents.logged_faults(log) or {None: silent}
-
     async def _initialize(self) -> None:
         async with self._initializing:
             if self._initialized:
                 return
-            if not self._module.is_dir() or not any(
-                next(self._module.glob(files), None) for files in ("*.tf", "*.tofu", "*.t*.json")
-            ):
+            if not any(any(self._module.glob(files)) for files in ("*.tf", "*.tofu", "*.t*.json")):
                 hint = "set module to the folder of a root module"
-                raise DriverError(ErrorKind.INVALID, f"{self._module} has no .tf file; {hint}")
+                raise DriverError(ErrorKind.INVALID, f"{self._module} has no .tf file", hint)
             if self._claim < 0:
                 self._folder, self._claim = _claim_folder(self._home)
             # `init` refuses a workspace that does not exist yet; the other commands make it.
-            _check("init", await self._run("init", "-no-color", workspace="default"))
+            _checked("init", await self._run("init", "-no-color", workspace="default"))
             self._initialized = True
 
     async def _output(self, *arguments: str) -> bytes:
         await self._initialize()
-        ended = await self._run(*arguments)
-        _check(arguments[0], ended)
-        return ended.stdout
+        return _checked(arguments[0], await self._run(*arguments))
 
-    async def _run(self, *arguments: str, workspace: str = "") -> ProgramResult:
+    async def _run(
+        self, *arguments: str, workspace: str = "", log: IO[bytes] | None = None
+    ) -> ProgramResult:
         ended = await run_program(
             [self._binary, *arguments],
             cwd=self._module,
-            env=self._environment(workspace),
-            grace=_GRACE,
+            env={
+                "CHECKPOINT_DISABLE": "1",
+                "TF_IN_AUTOMATION": "1",
+                **self._env,
+                "TF_INPUT": "0",
+                "TF_DATA_DIR": str(self._folder / "data"),
+                "TF_WORKSPACE": workspace or self._workspace,
+            },
+            log=log,
             max_output=_MAX_OUTPUT,
+            # TERM to the whole group would end the providers before they report what they made.
+            interrupt=arguments[0] == "apply",
+            grace=_GRACE,
         )
         if ended.status and _ASKS_FOR_INIT.search(
             ended.stderr + ended.stdout.decode(errors="replace")
         ):
             self._initialized = False
-            raise DriverError(ErrorKind.BUSY, _needs_init(ended))
+            cause = next(documents.errors(ended.stdout), ("", ended.stderr))[1]
+            raise DriverError(ErrorKind.BUSY, f"init will be run again: {cause}")
         return ended
 
-    def _environment(self, workspace: str = "") -> dict[str, str]:
-        return {
-            **{name: os.environ[name] for name in ("PATH", "HOME", "LANG") if name in os.environ},
-            "CHECKPOINT_DISABLE": "1",
-            "TF_IN_AUTOMATION": "1",
-            **self._env,
-            "TF_INPUT": "0",
-            "TF_DATA_DIR": str(self._folder / "data"),
-            "TF_WORKSPACE": workspace or self._workspace,
-        }
 
-
-def _needs_init(ended: ProgramResult) -> str:
-    logged = documents.logged_faults(ended.stdout).get(None)
-    return f"init will be run again: {logged.message if logged else ended.stderr}"
-
-
-def _check(verb: str, ended: ProgramResult) -> None:
+def _checked(verb: str, ended: ProgramResult) -> bytes:
     if ended.overflowed:
-        raise DriverError(ErrorKind.INVALID, f"{verb} printed too much; split the pool")
+        raise DriverError(ErrorKind.INVALID, f"{verb} printed too much", "split the pool")
     if ended.status:
-        kind = documents.classify(ended.stderr).kind if ended.status > 0 else ErrorKind.TRANSIENT
+        kind = documents.classify(ended.stderr) if ended.status > 0 else ErrorKind.TRANSIENT
         raise DriverError(kind, f"{verb} failed: {ended.stderr or f'status {ended.status}'}")
-
-
-async def _interrupt(child: asyncio.subprocess.Process) -> None:
-    try:
-        with suppress(TimeoutError, ProcessLookupError):
-            child.send_signal(signal.SIGINT)
-            await asyncio.wait_for(child.wait(), _GRACE)
-    finally:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, signal.SIGKILL)
-    await child.wait()
+    return ended.stdout
 
 
 def _claim_folder(home: Path) -> tuple[Path, int]:
@@ -196,8 +151,8 @@ def _claim_folder(home: Path) -> tuple[Path, int]:
             (folder / "data" / "terraform.tfstate").unlink(missing_ok=True)
         return claims.pop(0)
     except OSError as error:
-        message = f"cannot work in {home} ({error.strerror}); set dataDir to a writable folder"
-        raise DriverError(ErrorKind.INVALID, message) from None
+        cause = f"cannot work in {home} ({error.strerror})"
+        raise DriverError(ErrorKind.INVALID, cause, "set dataDir to a writable folder") from None
     finally:
         for _, descriptor in claims:
             os.close(descriptor)
