@@ -51,7 +51,7 @@ def toy_model(kind):
 
 @pytest.fixture(autouse=True)
 def _no_secrets_from_other_tests(monkeypatch):
-    monkeypatch.setattr(telemetry.logs, "_secrets", ())
+    monkeypatch.setitem(telemetry.redact.__globals__, "_secrets", ())
 
 
 @pytest.fixture
