@@ -11,8 +11,6 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
-import structlog
-
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.config.live import LiveConfig
 from autoscaler_adapter.http.metrics import Metrics
@@ -25,9 +23,8 @@ from autoscaler_adapter.rpc.reply_cache import ReplyCache
 from autoscaler_adapter.rpc.server import SERVICE_NAME, Server
 from autoscaler_adapter.rpc.tls import Tls
 from autoscaler_adapter.store import Store
-from autoscaler_adapter.store.opening import serving_store
-
-log = structlog.get_logger()
+from autoscaler_adapter.store.opening import open_store
+from autoscaler_adapter.telemetry import log
 
 
 async def serve(live: LiveConfig) -> None:
@@ -55,7 +52,7 @@ async def _run(live: LiveConfig) -> None:
     async with AsyncExitStack() as stack:
         site = Site()
         http = await stack.enter_async_context(site.listening(config.http.address))
-        store = await stack.enter_async_context(serving_store(config))
+        store = await stack.enter_async_context(open_store(config, serving=True))
         heartbeat = Heartbeat(store, name)
         reconciler = Reconciler(config, store, name, partial(heartbeat.show, "kubernetes"))
         replies = ReplyCache(config, store)

@@ -49,28 +49,20 @@ app.command()(forget.forget)
 app.command("test-driver")(try_driver.try_driver)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(PROGRAM, version(PROGRAM))
-        raise typer.Exit
-
-
-@app.callback()
+@app.callback(invoke_without_command=True)
 def _options(
-    _version: Annotated[
-        bool,
-        typer.Option(
-            "--version", help="Print the version.", callback=_print_version, is_eager=True
-        ),
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
     misplaced: Annotated[str | None, typer.Option("--config", "-c", hidden=True)] = None,
 ) -> None:
     """Let the Kubernetes cluster-autoscaler scale node pools on any infrastructure.
 
     Start with `init`, then `serve`.
     """
+    if version:
+        from importlib import metadata
+
+        print(PROGRAM, metadata.version(PROGRAM))
+        raise typer.Exit
     if misplaced is not None:
         raise UsageError(f"--config goes after the command, as in `{PROGRAM} status -c FILE`")
 

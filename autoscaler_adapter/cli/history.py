@@ -20,7 +20,8 @@ from autoscaler_adapter.cli.output import (
     text,
     timestamp,
 )
-from autoscaler_adapter.core.model.history import Entry, Outcome, Totals
+from autoscaler_adapter.core.model.checksum import Checksums
+from autoscaler_adapter.core.model.history import Entry, Outcome
 from autoscaler_adapter.util.text import clip
 
 # Without a filter, the text shows this many entries. JSON is never cut.
@@ -65,7 +66,7 @@ async def history(
             tell(f"These are the latest {limit} entries; --since goes further back.")
 
 
-def totals_json(totals: Totals) -> dict[str, object]:
+def totals_json(totals: Checksums) -> dict[str, object]:
     return {
         "desiredCount": totals.desired_count,
         "dsChecksum": totals.ds_checksum,

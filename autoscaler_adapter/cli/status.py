@@ -11,7 +11,6 @@ from autoscaler_adapter.cli.history import totals_json
 from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, Output
 from autoscaler_adapter.cli.output import (
     Part,
-    age,
     console,
     show,
     show_json,
@@ -22,8 +21,8 @@ from autoscaler_adapter.cli.output import (
 )
 from autoscaler_adapter.core.model.conditions import Condition, ConditionType
 from autoscaler_adapter.core.model.errors import UnavailableError
-from autoscaler_adapter.core.model.history import Totals
 from autoscaler_adapter.core.model.machine import Machine, Phase
+from autoscaler_adapter.util.duration import roughly
 
 if TYPE_CHECKING:
     from autoscaler_adapter.status import ClusterSummary, PoolSummary
@@ -95,7 +94,7 @@ def _as_json(cluster: "ClusterSummary") -> object:
                 "name": summary.pool.name,
                 "min": summary.min,
                 "max": summary.max,
-                **totals_json(Totals.of(summary.pool)),
+                **totals_json(summary.pool.checksums),
                 "converged": summary.converged,
                 "conditions": _conditions_json(summary.conditions),
                 "machines": [_machine_json(machine) for machine in summary.machines()],
@@ -121,7 +120,7 @@ def _machine_json(machine: Machine) -> object:
 
 def _as_text(cluster: "ClusterSummary", only: str | None) -> Iterator[Part]:
     refreshed = cluster.last_refresh_at
-    heard = f"{age(refreshed, cluster.now)} ago" if refreshed else "never"
+    heard = f"{roughly(cluster.now - refreshed)} ago" if refreshed else "never"
     yield text(f"Cluster {cluster.name}, leader {cluster.leader or 'none'}, last Refresh {heard}")
     headers = ["POOL", "MIN", "MAX", "DESIRED", "RUNNING", "COMING", "FAILED", "DELETING", "STATE"]
     yield from ("", table(headers, map(_pool_row, cluster.pools)))
@@ -170,4 +169,4 @@ def _machine_row(machine: Machine, now: float) -> Sequence[object]:
     name = machine.name
     if machine.node_name != name:
         name += f" ({machine.node_name})"
-    return name, machine.phase, age(machine.since, now), machine.provider_id or "-"
+    return name, machine.phase, roughly(now - machine.since), machine.provider_id or "-"

@@ -9,7 +9,6 @@ from autoscaler_adapter.cli import options
 from autoscaler_adapter.cli.history import totals_json
 from autoscaler_adapter.cli.options import DEFAULT_CONFIG, PROGRAM, ConfigFile, Format, Output
 from autoscaler_adapter.cli.output import show, show_json, table, tell, text
-from autoscaler_adapter.core.model.history import Totals
 from autoscaler_adapter.core.model.pool import Pool
 
 
@@ -49,7 +48,7 @@ async def verify(
 def _as_json(pool: Pool, problem: str | None) -> object:
     ok = pool.corruption is None
     result = {"name": pool.name, "ok": ok, "repaired": ok and bool(problem), "problem": problem}
-    return result | totals_json(Totals.of(pool))
+    return result | totals_json(pool.checksums)
 
 
 def _row(pool: Pool, problem: str | None) -> Sequence[object]:

@@ -4,19 +4,9 @@
 `loader` puts them together. A driver's keys stay opaque here, since each driver owns their model.
 """
 
-from autoscaler_adapter.config.fields import ConfigPath, Duration, Opaque, Settings
+from autoscaler_adapter.config.fields import Settings
 from autoscaler_adapter.config.loader import Config, load
 from autoscaler_adapter.config.problems import ConfigError
 from autoscaler_adapter.config.sections import KubernetesConfig, TlsConfig
 
-__all__ = [
-    "Config",
-    "ConfigError",
-    "ConfigPath",
-    "Duration",
-    "KubernetesConfig",
-    "Opaque",
-    "Settings",
-    "TlsConfig",
-    "load",
-]
+__all__ = ["Config", "ConfigError", "KubernetesConfig", "Settings", "TlsConfig", "load"]

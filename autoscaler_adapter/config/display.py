@@ -7,7 +7,7 @@ from autoscaler_adapter.config.document import Item
 from autoscaler_adapter.config.loader import Config, DriverModels
 from autoscaler_adapter.config.references import has_reference, with_masks
 from autoscaler_adapter.config.sections import URI_PASSWORD
-from autoscaler_adapter.telemetry import MASK
+from autoscaler_adapter.telemetry.logs import MASK
 
 # A secret is best brought in by ${...}, but one that was typed in is kept off the screen too.
 _SECRET_KEY = re.compile(

@@ -74,6 +74,12 @@ def _address(text: str) -> str:
     return text if host else f"0.0.0.0:{port}"
 
 
+def _url(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/]\S*", text):
+        raise ValueError(f"{text!r} is not a URL; write it like https://HOST/PATH")
+    return text.rstrip("/")
+
+
 def _seconds(value: object) -> object:
     if isinstance(value, list | dict):
         raise ValueError("not a duration; write one such as 30s or 5m")
@@ -141,5 +147,7 @@ Duration = Annotated[
 LabelKey = Annotated[str, AfterValidator(_label_key)]
 LabelValue = Annotated[str, AfterValidator(_label_value)]
 Name = Annotated[str, AfterValidator(_name)]
+Url = Annotated[str, AfterValidator(_url)]
+"""An HTTP or HTTPS URL, without a slash at its end."""
 Opaque = Annotated[JsonValue, BeforeValidator(_json)]
 """Any JSON value. Unquoted text gets a type only if JSON would spell it back the same way."""

@@ -2,23 +2,19 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-
-import structlog
 
 from autoscaler_adapter.config.loader import Config, DriverModels, load
 from autoscaler_adapter.config.problems import ConfigError
 from autoscaler_adapter.config.watch import Watch
-from autoscaler_adapter.core.model.conditions import Condition, ConditionType
-from autoscaler_adapter.telemetry import redact
+from autoscaler_adapter.core.model.conditions import Condition, ConditionType, Show
+from autoscaler_adapter.telemetry import log, redact
 from autoscaler_adapter.util.text import clip
 
 # The fix may lie outside the file, as in a Secret that is mounted later than the ConfigMap.
 _RETRY_AFTER = 10.0
-
-log = structlog.get_logger()
 
 
 class LiveConfig:
@@ -30,9 +26,7 @@ class LiveConfig:
     def reload_soon(self) -> None:
         self._watch.ask()
 
-    async def follow(
-        self, apply: Callable[[Config], None], show: Callable[[Sequence[Condition]], None]
-    ) -> None:
+    async def follow(self, apply: Callable[[Config], None], show: Show) -> None:
         """Until cancelled, hand `apply` each valid config, and `show` what is not in force."""
         invalid: list[Condition] = []
         waiting: list[Condition] = []

@@ -119,11 +119,7 @@ def load(path: Path, *, driver_model: DriverModels | None = None) -> Config:
 
 def _under_driver(keys: KeyPath) -> bool:
     """Whether these are keys of a driver's own model."""
-    match keys:
-        case ("pools", int(), "driver", key, *_):
-            return key != "type"
-        case _:
-            return False
+    return len(keys) > 3 and (keys[0], keys[2]) == ("pools", "driver") and keys[3] != "type"
 
 
 def _without(item: Item, key: str) -> Item:

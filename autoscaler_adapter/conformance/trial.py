@@ -30,14 +30,9 @@ _SLOTS = 100
 class Trial:
     def __init__(self, rig: Rig, folder: Path) -> None:
         pool = {"name": "pool", "max": 1000, "node": {"cpu": 1, "memory": "1Gi"}}
-        config = {
-            "cluster": "test",
-            "dataDir": "data",
-            "reconcile": {"lostAfter": "500ms"},
-            "pools": [{**pool, "driver": dict(rig.driver)}],
-        }
+        top = {"cluster": "test", "dataDir": "data", "reconcile": {"lostAfter": "500ms"}}
         path = folder / "conformance.yaml"
-        path.write_text(json.dumps(config))
+        path.write_text(json.dumps({**top, "pools": [{**pool, "driver": dict(rig.driver)}]}))
         self._config = load(path, driver_model=settings_model)
         self._spec = self._config.specs["pool"]
         self._rig = rig

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from autoscaler_adapter.core.model.conditions import Severity
-from autoscaler_adapter.doctor.findings import Check, Finding, Json, roughly
+from autoscaler_adapter.doctor.findings import Check, Finding, Json
+from autoscaler_adapter.util.duration import roughly
 from autoscaler_adapter.util.text import clip, counted
 
 STATUS_NAME = "cluster-autoscaler-status"

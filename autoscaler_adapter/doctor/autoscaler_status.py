@@ -9,7 +9,8 @@ from datetime import datetime
 import yaml
 
 from autoscaler_adapter.core.model.conditions import Severity
-from autoscaler_adapter.doctor.findings import Check, Finding, Json, roughly
+from autoscaler_adapter.doctor.findings import Check, Finding, Json
+from autoscaler_adapter.util.duration import roughly
 from autoscaler_adapter.util.text import clip
 
 _STALE_AFTER = 5 * 60.0

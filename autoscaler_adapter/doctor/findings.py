@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from autoscaler_adapter.core.model.conditions import Condition, Severity
 from autoscaler_adapter.core.model.conditions import ConditionType as Type
-from autoscaler_adapter.util.duration import format_duration
 from autoscaler_adapter.util.text import clip
 
 Json = dict[str, Any]  # an object of the Kubernetes API
@@ -77,11 +76,6 @@ def of_condition(condition: Condition, subject: str) -> Finding:
 
 def not_checked(subject: str, what: str, why: object, hint: str = "") -> Finding:
     return Check.NOT_CHECKED.found(subject, f"{what}: {why}", hint)
-
-
-def roughly(seconds: float) -> str:
-    unit = next((unit for unit in (86_400, 3_600, 60) if seconds >= 2 * unit), 1)
-    return format_duration(seconds // unit * unit)
 
 
 class Report:

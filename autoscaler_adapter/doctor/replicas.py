@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from autoscaler_adapter.config import Config, ConfigError
 from autoscaler_adapter.core.model.conditions import ConditionType, Severity
-from autoscaler_adapter.doctor.findings import Check, Finding, of_condition, roughly
+from autoscaler_adapter.doctor.findings import Check, Finding, of_condition
 from autoscaler_adapter.rpc.tls import read_certificates
 from autoscaler_adapter.status import ClusterSummary
+from autoscaler_adapter.util.duration import roughly
 
 _DAY = 86_400.0
 _RENEW_WITHIN = 14 * _DAY

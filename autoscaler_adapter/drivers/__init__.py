@@ -3,8 +3,7 @@
 The rest of the program reaches a driver through `runner`, which finds it in `registry`.
 """
 
-from autoscaler_adapter.config import ConfigPath, Duration, Opaque, Settings
-from autoscaler_adapter.config.fields import Address
+from autoscaler_adapter.config.fields import Address, ConfigPath, Duration, Opaque, Settings, Url
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.limits import MAX_RECORDS as MAX_LISTED
 from autoscaler_adapter.core.model.listing import GroupListing, Listed, State
@@ -16,7 +15,6 @@ from autoscaler_adapter.drivers.contract import (
     MachineDriver,
     PoolContext,
 )
-from autoscaler_adapter.drivers.fields import Url
 from autoscaler_adapter.drivers.process import ProgramResult, run_program
 from autoscaler_adapter.drivers.threads import blocking
 from autoscaler_adapter.telemetry import register_secret

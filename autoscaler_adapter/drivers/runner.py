@@ -8,8 +8,6 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any, cast
 
-import structlog
-
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault
 from autoscaler_adapter.core.model.limits import MAX_NAME_BYTES
@@ -25,14 +23,12 @@ from autoscaler_adapter.drivers.contract import (
     takes_requests,
 )
 from autoscaler_adapter.drivers.registry import driver_class
-from autoscaler_adapter.telemetry import redact
+from autoscaler_adapter.telemetry import log, redact
 from autoscaler_adapter.telemetry.metrics import DRIVER_DURATION, DRIVER_ERRORS
 from autoscaler_adapter.util.duration import format_duration
 from autoscaler_adapter.util.text import clip
 
 _LONGEST_RETRY_AFTER = 3600.0
-
-log = structlog.get_logger()
 
 
 class DriverRunner:

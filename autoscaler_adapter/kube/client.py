@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
+from typing import NamedTuple
 
 import httpx2
 from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
@@ -24,23 +25,17 @@ class KubeError(AdapterError):
         self.status = status
 
 
-class Kube:
-    def __init__(self, client: AsyncClient) -> None:
-        self.client = client
-        self.namespace: str = client.namespace
-        """The adapter's own: that of its pod, or of the kubeconfig's context."""
-        self.http: httpx2.AsyncClient = client._client._client
-        """The same connection, for what lightkube cannot send, such as a delete's precondition."""
-
-    async def aclose(self) -> None:
-        await self.client.close()
+class Kube(NamedTuple):
+    http: httpx2.AsyncClient  # lightkube's own, since it cannot send a delete's precondition
+    namespace: str  # that of the adapter's pod, or of the kubeconfig's context
 
 
 @asynccontextmanager
 async def connect(config: KubernetesConfig, timeout: float = TIMEOUT) -> AsyncIterator[Kube]:
     """Read the credentials. Nothing is sent yet; put each request inside `explained`."""
-    async with aclosing(await asyncio.to_thread(_open, config, timeout)) as kube:
-        yield kube
+    client = await asyncio.to_thread(_open, config, timeout)
+    async with aclosing(client._client._client) as http:
+        yield Kube(http, client.namespace)
 
 
 @contextmanager
@@ -73,7 +68,7 @@ def refusal(doing: str, status: int, message: str) -> KubeError:
     return KubeError(f"cannot {doing}: {message.strip()} (HTTP {status})", hint, status)
 
 
-def _open(config: KubernetesConfig, timeout: float) -> Kube:
+def _open(config: KubernetesConfig, timeout: float) -> AsyncClient:
     path = config.kubeconfig
     try:
         context = (KubeConfig.from_file(path) if path else KubeConfig.from_service_account()).get()
@@ -81,8 +76,7 @@ def _open(config: KubernetesConfig, timeout: float) -> Kube:
             raise ConfigError("its current context has no user")
         for secret in (context.user.token, context.user.password, context.user.client_key_data):
             register_secret(secret or "")
-        limit = httpx2.Timeout(timeout)
-        return Kube(AsyncClient(context, timeout=limit, field_manager="autoscaler-adapter"))
+        return AsyncClient(context, timeout=httpx2.Timeout(timeout))
     except Exception as error:  # lightkube raises all kinds of errors for a malformed file
         # A parser's message may quote the file, and so a token.
         why = str(error) if isinstance(error, ConfigError | OSError) else "it is malformed"

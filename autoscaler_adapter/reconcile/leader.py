@@ -2,14 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-import structlog
-
 from autoscaler_adapter.config import Config
-from autoscaler_adapter.core.model.conditions import Condition
+from autoscaler_adapter.core.model.conditions import Show
 from autoscaler_adapter.core.model.errors import UnavailableError
 from autoscaler_adapter.core.nodes.registration import record_registration, registration_changes
 from autoscaler_adapter.core.sync.review import announce
@@ -17,18 +14,11 @@ from autoscaler_adapter.reconcile.claims import Claims
 from autoscaler_adapter.reconcile.waiting import Turnstile, wait_for
 from autoscaler_adapter.reconcile.worker import ACTOR, LeasedPool, PoolWorker
 from autoscaler_adapter.store import Lease, LeaseLostError, Store
-
-log = structlog.get_logger()
+from autoscaler_adapter.telemetry import log
 
 
 class Reconciler:
-    def __init__(
-        self,
-        config: Config,
-        store: Store,
-        replica: str,
-        show: Callable[[Sequence[Condition]], None],
-    ) -> None:
+    def __init__(self, config: Config, store: Store, replica: str, show: Show) -> None:
         self._config, self._store, self._replica = config, store, replica
         self._reconfigured = asyncio.Event()
         self._workers: dict[str, tuple[PoolWorker, asyncio.Task[None]]] = {}

@@ -2,24 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import cast
 
-import structlog
-
 from autoscaler_adapter.config import KubernetesConfig
-from autoscaler_adapter.core.model.conditions import Condition, ConditionType
+from autoscaler_adapter.core.model.conditions import Condition, ConditionType, Show
 from autoscaler_adapter.core.model.errors import AdapterError, UnavailableError
 from autoscaler_adapter.core.model.pool import Decision
 from autoscaler_adapter.core.model.spec import PoolSpec
-from autoscaler_adapter.core.nodes.actions import (
-    Fill,
-    NodeAction,
-    action_for,
-    record_actions,
-)
+from autoscaler_adapter.core.nodes.actions import Fill, NodeAction, action_for, record_actions
 from autoscaler_adapter.core.nodes.node import NodeIndex
 from autoscaler_adapter.core.nodes.registration import record_registration, registration_changes
 from autoscaler_adapter.kube.client import KubeError, connect
@@ -27,6 +20,7 @@ from autoscaler_adapter.kube.nodes import Nodes
 from autoscaler_adapter.reconcile.waiting import wait_for
 from autoscaler_adapter.reconcile.worker import ACTOR
 from autoscaler_adapter.store import Lease, LeaseLostError, Store
+from autoscaler_adapter.telemetry import log
 from autoscaler_adapter.util.backoff import BACKEND_CALL, NO_RETRY, Backoff, Retry
 
 _RECONNECT = Backoff(first=1, longest=30)
@@ -37,8 +31,6 @@ _LOOKUPS_PER_TURN = 1_000  # of one Node in one pool, before others get the even
 
 _CRASHED = AdapterError("the Node controller crashed", "see the log, and report it as a bug")
 
-log = structlog.get_logger()
-
 
 class NodeController:
     def __init__(
@@ -46,7 +38,7 @@ class NodeController:
         access: KubernetesConfig,
         store: Store,
         specs: Callable[[], Mapping[str, PoolSpec]],
-        show: Callable[[Sequence[Condition]], None],
+        show: Show,
     ) -> None:
         self._access, self._store, self._specs, self._show = access, store, specs, show
         self._woken = asyncio.Event()

@@ -1,8 +1,13 @@
 """`verify`: whether a stored pool is intact. Loading the store has recomputed its checksums."""
 
+from contextlib import aclosing
+from functools import partial
+
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.core.model.errors import AdapterError
-from autoscaler_adapter.reconcile.repair import repair_pool
+from autoscaler_adapter.core.sync.repair import repair
+from autoscaler_adapter.drivers.runner import DriverRunner
+from autoscaler_adapter.reconcile.claims import Claims
 from autoscaler_adapter.store import Store
 
 
@@ -13,7 +18,12 @@ async def verify_pool(config: Config, store: Store, name: str, repair_as: str | 
         if name not in config.specs:
             return f"{corruption.cause}; to repair the pool, put it back in the config"
         try:
-            await repair_pool(config, store, name, repair_as)
+            async with aclosing(DriverRunner(config, name)) as driver:
+                listing = await driver.list()
+            # This needs no lease, since the leader leaves a corrupt pool alone.
+            with Claims(store, config.specs).for_pool(name) as owner:
+                decision = partial(repair, spec=config.specs[name], listing=listing, owner=owner)
+                await store.write(name, decision, actor=repair_as)
         except AdapterError as error:
             return f"{corruption.cause}; the repair failed: {error}"
     return corruption.cause if corruption else None

@@ -7,8 +7,6 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
-import structlog
-
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.history import Verdict
@@ -20,11 +18,10 @@ from autoscaler_adapter.reconcile.claims import Claims
 from autoscaler_adapter.reconcile.sequence import ReconcileSequence
 from autoscaler_adapter.reconcile.waiting import Turnstile, wait_for
 from autoscaler_adapter.store import Lease, Store
+from autoscaler_adapter.telemetry import log
 
 ACTOR = "reconciler"
 _CRASHED = Fault(ErrorKind.TRANSIENT, "its worker crashed; see the log, and report it as a bug")
-
-log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,10 +8,10 @@ from functools import lru_cache
 from typing import Any, TypeVar, cast
 
 import grpc
-import structlog
 from cryptography import x509
 
 from autoscaler_adapter.config import Config
+from autoscaler_adapter.telemetry import log
 from autoscaler_adapter.util.text import clip, printable, some
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -19,8 +19,6 @@ _Method = TypeVar("_Method", bound=Callable[[Any, Context], Any])
 
 _CERTIFICATES_REMEMBERED = 256
 _NAMES = (x509.DNSName, x509.UniformResourceIdentifier, x509.RFC822Name, x509.IPAddress)
-
-log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)

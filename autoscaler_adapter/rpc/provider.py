@@ -5,19 +5,21 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from google.protobuf.any_pb2 import Any as AnyMessage
 
 from autoscaler_adapter._pb import externalgrpc_pb2 as pb
 from autoscaler_adapter.core.model.errors import AdapterError, Code, RefusedError
 from autoscaler_adapter.core.model.limits import MAX_RECORDS
-from autoscaler_adapter.core.model.pool import Decision
+from autoscaler_adapter.core.model.pool import Change
 from autoscaler_adapter.core.requests import identity, pricing, scaling
 from autoscaler_adapter.rpc import wire
 from autoscaler_adapter.rpc.access import Access, Context
 from autoscaler_adapter.rpc.reply_cache import ReplyCache
 from autoscaler_adapter.store import Store
 
+_Request = Callable[..., Change | None]
 _EMPTY = b""
 _NO_GROUP = pb.NodeGroupForNodeResponse(nodeGroup=pb.NodeGroup()).SerializeToString()
 _LONGEST_WAIT = 4.5  # the autoscaler's own deadline is 5 s
@@ -43,8 +45,7 @@ class Provider:
         return _EMPTY
 
     async def NodeGroups(self, request: pb.NodeGroupsRequest, context: Context) -> bytes:
-        groups = [pool.group for pool in self._replies.all()]
-        return pb.NodeGroupsResponse(nodeGroups=groups).SerializeToString()
+        return pb.NodeGroupsResponse(nodeGroups=self._replies.groups()).SerializeToString()
 
     async def NodeGroupForNode(
         self, request: pb.NodeGroupForNodeRequest, context: Context
@@ -75,30 +76,21 @@ class Provider:
     async def NodeGroupIncreaseSize(
         self, request: pb.NodeGroupIncreaseSizeRequest, context: Context
     ) -> bytes:
-        decision = partial(
-            scaling.increase, spec=self._replies.spec(request.id), delta=request.delta
-        )
-        return await self._write(request.id, decision, context)
+        return await self._write(request.id, context, scaling.increase, delta=request.delta)
 
     async def NodeGroupDecreaseTargetSize(
         self, request: pb.NodeGroupDecreaseTargetSizeRequest, context: Context
     ) -> bytes:
-        decision = partial(
-            scaling.decrease, spec=self._replies.spec(request.id), delta=request.delta
-        )
-        return await self._write(request.id, decision, context)
+        return await self._write(request.id, context, scaling.decrease, delta=request.delta)
 
     async def NodeGroupDeleteNodes(
         self, request: pb.NodeGroupDeleteNodesRequest, context: Context
     ) -> bytes:
-        spec = self._replies.spec(request.id)
         if len(request.nodes) > MAX_RECORDS:
             message = f"a pool has at most {MAX_RECORDS} machines"
             raise RefusedError(Code.INVALID_ARGUMENT, message, "name each node once")
         chosen = [wire.node_ref(node) for node in request.nodes]
-        return await self._write(
-            request.id, partial(scaling.delete_nodes, spec=spec, nodes=chosen), context
-        )
+        return await self._write(request.id, context, scaling.delete_nodes, nodes=chosen)
 
     async def NodeGroupTemplateNodeInfo(
         self, request: pb.NodeGroupTemplateNodeInfoRequest, context: Context
@@ -142,10 +134,10 @@ class Provider:
         price = pricing.pod_price(*wire.pod_requests(request), wire.hours(request))
         return pb.PricingPodPriceResponse(price=price).SerializeToString()
 
-    async def _write(self, pool: str, decision: Decision, context: Context) -> bytes:
-        await self._store.write(
-            pool, decision, actor=self._caller(context), timeout=_time_left(context)
-        )
+    async def _write(self, pool: str, context: Context, request: _Request, **asked: Any) -> bytes:
+        decision = partial(request, spec=self._replies.spec(pool), **asked)
+        actor, timeout = self._caller(context), _time_left(context)
+        await self._store.write(pool, decision, actor=actor, timeout=timeout)
         return _EMPTY
 
     def _record_sighting(self, pool: str, node: identity.NodeRef, actor: str) -> None:

@@ -76,9 +76,9 @@ class ReplyCache:
         self._require_loaded()
         return self._pools
 
-    def all(self) -> list[PoolReplies]:
-        self._require_loaded()
-        return [self._replies[name] for name in self.config.specs if name in self._replies]
+    def groups(self) -> list[pb.NodeGroup]:
+        offered = self.pools()
+        return [self._replies[name].group for name in self.config.specs if name in offered]
 
     def get(self, name: str) -> PoolReplies:
         if replies := self._replies.get(name):

@@ -5,7 +5,6 @@ from time import perf_counter
 from typing import Any
 
 import grpc
-import structlog
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
@@ -16,7 +15,7 @@ from autoscaler_adapter.core.model.errors import AdapterError, Code, RefusedErro
 from autoscaler_adapter.rpc.access import Access, Context
 from autoscaler_adapter.rpc.provider import Provider
 from autoscaler_adapter.rpc.tls import Tls
-from autoscaler_adapter.telemetry import redact
+from autoscaler_adapter.telemetry import log, redact
 from autoscaler_adapter.telemetry.metrics import RPC_DURATION, RPC_ERRORS
 from autoscaler_adapter.util.text import clip, printable
 
@@ -28,8 +27,6 @@ MAX_REQUEST_BYTES = 8 * 2**20
 _GRACE = 5.0  # longer than any call waits
 _ERROR_CODES = (*Code.__members__, "UNAVAILABLE", "INTERNAL")
 
-log = structlog.get_logger()
-
 
 class Server:
     def __init__(self, config: Config, provider: Provider, access: Access, tls: Tls | None) -> None:
@@ -39,17 +36,12 @@ class Server:
         ]
         self._server = grpc.aio.server(options=options)
         self._health = health.aio.HealthServicer()
-        handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-            method.name: grpc.unary_unary_rpc_method_handler(
-                access.guarded(
-                    _answering(getattr(provider, method.name), getattr(pb, method.input_type.name))
-                )
-            )
-            for method in _SERVICE.methods
-        }
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)]
-        )
+        handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {}
+        for method in _SERVICE.methods:
+            answer = _answering(getattr(provider, method.name), getattr(pb, method.input_type.name))
+            handlers[method.name] = grpc.unary_unary_rpc_method_handler(access.guarded(answer))
+        generic = grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)
+        self._server.add_generic_rpc_handlers([generic])
         mirror = reflection.aio.ReflectionServicer(
             [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
         )

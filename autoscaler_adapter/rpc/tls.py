@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import grpc
-import structlog
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
@@ -20,12 +19,11 @@ from autoscaler_adapter.config.problems import Problem
 from autoscaler_adapter.config.watch import Watch
 from autoscaler_adapter.core.model.conditions import Condition
 from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.telemetry import log
 
 _T = TypeVar("_T")
 _PEM = serialization.Encoding.PEM
 _MAX_FILE_BYTES = 2**20
-
-log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
 import pymongo
-import structlog
 from motor.motor_asyncio import AsyncIOMotorClient, AsyncIOMotorClientSession
 from pymongo import IndexModel, ReadPreference, WriteConcern
 from pymongo.errors import PyMongoError
@@ -15,7 +14,7 @@ from pymongo.read_concern import ReadConcern
 from autoscaler_adapter.core.model.errors import AdapterError, UnavailableError
 from autoscaler_adapter.core.model.index import REMEMBERED_FOR
 from autoscaler_adapter.store.schema.codec import Document
-from autoscaler_adapter.telemetry import redact
+from autoscaler_adapter.telemetry import log, redact
 from autoscaler_adapter.util.text import clip
 
 Session = AsyncIOMotorClientSession
@@ -28,8 +27,6 @@ _TRANSACTIONS_AT_ONCE = 32  # half of Motor's threads, so that a renewal of the 
 _CLEANUP_TIMEOUT = 1.0
 # A live replica is between two statements of a transaction for milliseconds.
 _ORPHANED_AFTER = 1.0
-
-log = structlog.get_logger()
 
 
 @contextmanager

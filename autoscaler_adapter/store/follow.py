@@ -5,20 +5,17 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-import structlog
-
 from autoscaler_adapter.core.model.errors import UnavailableError
 from autoscaler_adapter.store.cache import Cache
 from autoscaler_adapter.store.database import TIMEOUT, Database, within
 from autoscaler_adapter.store.schema.codec import Document
+from autoscaler_adapter.telemetry import log
 from autoscaler_adapter.util.backoff import Backoff
 
 _BACKOFF = Backoff(first=0.1, longest=2)
 _SWEEP_EVERY = 10.0
 _FIRST_LOAD_TIMEOUT = 120.0
 _POLL_TIMEOUT = 3.0
-
-log = structlog.get_logger()
 
 
 async def follow(database: Database, cache: Cache, lease_freed: Callable[[], None]) -> None:

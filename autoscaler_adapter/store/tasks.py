@@ -5,13 +5,10 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
-import structlog
-
 from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.telemetry import log
 
 _T = TypeVar("_T")
-
-log = structlog.get_logger()
 
 
 class Tasks:

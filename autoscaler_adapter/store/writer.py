@@ -14,8 +14,6 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
-import structlog
-
 from autoscaler_adapter.core.model.errors import UnavailableError
 from autoscaler_adapter.core.model.history import Entry, Outcome, Verdict, decide
 from autoscaler_adapter.core.model.limits import MACHINES_PER_WRITE
@@ -26,13 +24,12 @@ from autoscaler_adapter.store.commit import Commit, StaleError, write
 from autoscaler_adapter.store.database import Database, Session
 from autoscaler_adapter.store.lease import Lease, LeaseLostError
 from autoscaler_adapter.store.tasks import Tasks
+from autoscaler_adapter.telemetry import log
 from autoscaler_adapter.util.backoff import Backoff
 
 _BACKOFF = Backoff(first=0.004, longest=0.2)
 _LOOK_FOR_ORPHANS_AFTER = 6  # failures, about a quarter of a second
 _STAMPS_KEPT = 16
-
-log = structlog.get_logger()
 
 
 @dataclass(eq=False)

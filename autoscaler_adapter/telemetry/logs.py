@@ -11,6 +11,8 @@ from structlog.typing import EventDict, Processor, WrappedLogger
 
 from autoscaler_adapter.util.text import printable
 
+log = structlog.get_logger()
+
 MASK = "***"
 # Redacting "1" or "no" wherever it occurs would garble every message, and protect nothing.
 _SHORTEST_SECRET = 4

@@ -42,3 +42,9 @@ def format_duration(seconds: float) -> str:
         if count:
             parts.append(f"{count}{unit}")
     return "".join(parts) or "0s"
+
+
+def roughly(seconds: float) -> str:
+    """In one unit, for people."""
+    unit = next((unit for unit in (86_400, 3_600, 60) if seconds >= 2 * unit), 1)
+    return format_duration(seconds // unit * unit)

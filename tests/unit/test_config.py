@@ -9,8 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from autoscaler_adapter import telemetry
-from autoscaler_adapter.config import ConfigError, ConfigPath, Duration, Opaque, Settings, load
+from autoscaler_adapter.config import ConfigError, load
 from autoscaler_adapter.config.display import resolved
+from autoscaler_adapter.config.fields import ConfigPath, Duration, Opaque, Settings
 from autoscaler_adapter.config.warnings import config_warnings
 from autoscaler_adapter.core.model.errors import AdapterError
 from autoscaler_adapter.core.model.spec import Options, Taint, Template

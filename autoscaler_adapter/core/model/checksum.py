@@ -15,7 +15,7 @@ class Checksums:
     desired_count: int
     ds_checksum: str  # desired state: every phase but deleting
     cs_checksum: str  # current state: running and deleting
-    digest: str  # names, phases and providerIDs
+    digest: str  # names, phases and providerIDs; history leaves it empty
 
 
 def checksum(sorted_names: Sequence[str]) -> str:
@@ -27,7 +27,3 @@ def fingerprint(machine: Machine) -> int:
     """A machine's share of the digest. Shares are XORed, so a write hashes only what it changes."""
     text = f"{machine.name}\0{machine.phase}\0{machine.provider_id}"
     return int.from_bytes(hashlib.sha256(text.encode()).digest())
-
-
-def digest(fingerprints: int) -> str:
-    return f"v1:{fingerprints:064x}"

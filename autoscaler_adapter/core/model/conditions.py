@@ -1,5 +1,6 @@
 """Every type of condition, each declared once with its severity and its hint."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self
@@ -90,3 +91,6 @@ class Condition:
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
+
+
+Show = Callable[[Sequence[Condition]], None]  # replaces the conditions that its caller gave before

@@ -1,9 +1,10 @@
 """A pool's history: who changed what, when and why."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from autoscaler_adapter.core.model.checksum import Checksums
 from autoscaler_adapter.core.model.errors import RefusedError
 from autoscaler_adapter.core.model.machine import Tombstone
 from autoscaler_adapter.core.model.pool import Change, Decision, Pool
@@ -14,18 +15,6 @@ class Outcome(StrEnum):
     APPLIED = "applied"
     REFUSED = "refused"
     NOTED = "noted"
-
-
-@dataclass(frozen=True, slots=True)
-class Totals:
-    desired_count: int
-    ds_checksum: str
-    cs_checksum: str
-
-    @classmethod
-    def of(cls, pool: Pool) -> "Totals":
-        checksums = pool.checksums
-        return cls(checksums.desired_count, checksums.ds_checksum, checksums.cs_checksum)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +35,8 @@ class Entry:
     action: str
     outcome: Outcome
     detail: str
-    before: Totals
-    after: Totals
+    before: Checksums
+    after: Checksums
     machines: tuple[Touched, ...] = ()
     repeats: int = 1
 
@@ -93,7 +82,7 @@ def _step(
         )
         for m in (*change.removed, *change.put, *change.about)
     )
-    detail, totals = clip(change.detail), (Totals.of(before), Totals.of(after))
-    return Step(
-        Entry(now, before.name, actor, change.action, outcome, detail, *totals, touched), change
-    )
+    was, left = (replace(pool.checksums, digest="") for pool in (before, after))
+    detail = clip(change.detail)
+    entry = Entry(now, before.name, actor, change.action, outcome, detail, was, left, touched)
+    return Step(entry, change)

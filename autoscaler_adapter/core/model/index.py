@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from autoscaler_adapter.core.model.checksum import Checksums, checksum, digest, fingerprint
+from autoscaler_adapter.core.model.checksum import Checksums, checksum, fingerprint
 from autoscaler_adapter.core.model.machine import Machine, Tombstone
 
 REMEMBERED_FOR = 24 * 3600.0
@@ -75,7 +75,7 @@ class MachineIndex:
     @property
     def checksums(self) -> Checksums:
         ds, cs = self._wanted.checksum, self._existing.checksum
-        return Checksums(self.desired_count, ds, cs, digest(self._fingerprints))
+        return Checksums(self.desired_count, ds, cs, f"v1:{self._fingerprints:064x}")
 
     def changed(self, put: Sequence[Machine], drop: Iterable[str] = ()) -> "MachineIndex":
         """Without the machines named in `drop`, and then with those in `put`."""

@@ -43,11 +43,9 @@ def remove(
     chosen = {machine.name: machine for machine in found if machine and machine.wanted}
     running = [name for name, m in chosen.items() if m.phase is Phase.RUNNING or m.adopted]
     if running and not force:
-        raise RefusedError(
-            Code.FAILED_PRECONDITION,
-            f"{some(running)} may hold pods, and `remove` does not drain",
-            "run `kubectl drain` first, then add --force",
-        )
+        cause = f"{some(running)} may hold pods, and `remove` does not drain"
+        hint = "run `kubectl drain` first, then add --force"
+        raise RefusedError(Code.FAILED_PRECONDITION, cause, hint)
     why = "by an operator, forced" if running else "by an operator"
     return scaling.mark_deleting(pool, now, spec, chosen.values(), "remove", why)
 

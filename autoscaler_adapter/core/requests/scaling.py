@@ -33,18 +33,12 @@ def increase(pool: Pool, now: float, *, spec: PoolSpec, delta: int) -> Change | 
     _, highest = pool.bounds(spec)
     if pool.desired_count + delta > highest:
         whose = "its" if highest == spec.max else "its backend's"
-        raise RefusedError(
-            Code.OUT_OF_RANGE,
-            f"pool {pool.name} has {counted(pool.desired_count)}, and {delta} more would pass "
-            f"{whose} max of {highest}",
-            "ask for fewer, or raise max",
-        )
+        has = f"pool {pool.name} has {counted(pool.desired_count)}"
+        cause = f"{has}, and {delta} more would pass {whose} max of {highest}"
+        raise RefusedError(Code.OUT_OF_RANGE, cause, "ask for fewer, or raise max")
     if len(pool.machines) + delta > MAX_RECORDS:
-        raise RefusedError(
-            Code.OUT_OF_RANGE,
-            f"pool {pool.name} would hold over {MAX_RECORDS} records",
-            "let its deletes finish first",
-        )
+        cause = f"pool {pool.name} would hold over {MAX_RECORDS} records"
+        raise RefusedError(Code.OUT_OF_RANGE, cause, "let its deletes finish first")
     builder = ChangeBuilder(pool, now)
     builder.request(delta)
     return builder.change("increase")
@@ -115,9 +109,8 @@ def require_scalable(pool: Pool, spec: PoolSpec) -> None:
         raise not_offered(pool.name)
     require_intact(pool)
     if pool.paused(spec):
-        raise RefusedError(
-            Code.FAILED_PRECONDITION, f"pool {pool.name} is paused", "resume it first"
-        )
+        cause = f"pool {pool.name} is paused"
+        raise RefusedError(Code.FAILED_PRECONDITION, cause, "resume it first")
 
 
 def require_intact(pool: Pool) -> None:
@@ -127,11 +120,8 @@ def require_intact(pool: Pool) -> None:
 
 
 def not_offered(pool: str) -> RefusedError:
-    return RefusedError(
-        Code.NOT_FOUND,
-        f"pool {pool} is not offered until its backend has been listed",
-        "`autoscaler-adapter status` shows why it has not",
-    )
+    cause = f"pool {pool} is not offered until its backend has been listed"
+    return RefusedError(Code.NOT_FOUND, cause, "`autoscaler-adapter status` shows why it has not")
 
 
 def _resolve(pool: Pool, node: NodeRef, now: float) -> Machine | None:

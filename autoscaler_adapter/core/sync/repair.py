@@ -17,9 +17,8 @@ from autoscaler_adapter.util.text import counted
 def find_corruption(stored: Checksums, machines: MachineIndex) -> Corruption | None:
     actual = machines.checksums
     if stored.desired_count != actual.desired_count:
-        cause = (
-            f"desiredCount is {stored.desired_count}, with {counted(actual.desired_count)} wanted"
-        )
+        wanted = counted(actual.desired_count)
+        cause = f"desiredCount is {stored.desired_count}, with {wanted} wanted"
     elif stored.ds_checksum != actual.ds_checksum:
         cause = "dsChecksum does not match the wanted machines"
     elif stored.cs_checksum != actual.cs_checksum:
@@ -49,17 +48,8 @@ def repair(
         key = machine.provider_id if listing.group else machine.name
         if key in alive:
             alive.remove(key)
-            kept.append(
-                Machine(
-                    machine.name,
-                    Phase.CREATING,
-                    now,
-                    machine.recorded_at,
-                    provider_id=key if listing.group else "",
-                    adopted=True,
-                    created_at=now,
-                )
-            )
+            found = Machine(machine.name, Phase.CREATING, now, machine.recorded_at, created_at=now)
+            kept.append(replace(found, provider_id=key if listing.group else "", adopted=True))
         elif machine.phase in (Phase.REQUESTED, Phase.FAILED) and not machine.listed:
             kept.append(replace(machine, provider_id=""))
     rebuilt = replace(pool, machines=MachineIndex().changed(kept), corruption=None)

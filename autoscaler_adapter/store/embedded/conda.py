@@ -3,19 +3,16 @@
 import asyncio
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import platformdirs
-import structlog
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, SpinnerColumn
 
 from autoscaler_adapter.core.model.errors import AdapterError
 from autoscaler_adapter.store.embedded.filelock import try_lock
+from autoscaler_adapter.telemetry import log
 
 CHANNEL = "conda-forge"
-
-log = structlog.get_logger()
 
 
 class InstallError(AdapterError):
@@ -60,34 +57,7 @@ async def _install_once(spec: str, prefix: Path, cache: Path) -> None:
 
 async def _install(spec: str, prefix: Path, cache: Path) -> None:
     import rattler
-    from rattler.install import InstallerReporter
 
-    console = Console(stderr=True)
-    columns = (SpinnerColumn(), f"Installing {spec}", BarColumn(), DownloadColumn())
-    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task = progress.add_task(spec, total=None)
-
-    class Reporter(InstallerReporter):
-        def __init__(self) -> None:
-            self.received: dict[int, int] = {}
-
-        def on_populate_cache_start(self, operation: int, package_name: str) -> int:
-            return operation
-
-        def on_download_start(self, cache_entry: int) -> int:
-            return cache_entry
-
-        def on_download_progress(self, download_idx: int, done: int, total: int | None) -> None:
-            self.received[download_idx] = done
-            progress.update(task, completed=sum(self.received.values()))
-
-    with progress:
-        records = await rattler.solve(
-            [CHANNEL],
-            [spec],
-            gateway=rattler.Gateway(cache_dir=cache / "index"),
-            virtual_packages=rattler.VirtualPackage.detect(),
-        )
-        progress.update(task, total=sum(record.size or 0 for record in records))
-        reporter = Reporter()  # type: ignore[abstract]  # the other callbacks default to nothing
-        await rattler.install(records, prefix, cache_dir=cache / "packages", reporter=reporter)
+    gateway, host = rattler.Gateway(cache_dir=cache / "index"), rattler.VirtualPackage.detect()
+    records = await rattler.solve([CHANNEL], [spec], gateway=gateway, virtual_packages=host)
+    await rattler.install(records, prefix, cache / "packages", show_progress=sys.stderr.isatty())

@@ -19,13 +19,13 @@ from typing import Any
 from urllib.parse import quote
 
 import psutil
-import structlog
 from motor.motor_asyncio import AsyncIOMotorClient
 from pymongo.errors import PyMongoError
 
 from autoscaler_adapter.core.model.errors import AdapterError
 from autoscaler_adapter.store.embedded import conda
 from autoscaler_adapter.store.embedded.filelock import try_lock
+from autoscaler_adapter.telemetry import log
 
 # A minor release series: a later one may refuse the files that this one wrote.
 MONGODB_VERSION = "8.0"
@@ -53,8 +53,6 @@ _START_SECONDS = 120
 _STOP_SECONDS = 20
 _UPKEEP_SECONDS = 60
 _LOG_BYTES = 16 * 2**20
-
-log = structlog.get_logger()
 
 
 @asynccontextmanager

@@ -31,7 +31,8 @@ def tuple_of(item: Codec) -> Codec:
 
 
 def one_of(kind: type[Enum], /, **members: Enum) -> Codec:
-    """An enum, given each member under its stored value."""
+    """An enum, given each member under its stored value. A public enum is stored by its values."""
+    members = members or {member.value: member for member in kind}
     stored = {member: value for value, member in members.items()}
     if unmapped := set(kind) - stored.keys():
         raise TypeError(f"store/schema has no value for {unmapped}")

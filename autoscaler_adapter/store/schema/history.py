@@ -1,15 +1,10 @@
 """The collection `history`."""
 
-from autoscaler_adapter.core.model.history import Entry, Outcome, Totals, Touched
+from autoscaler_adapter.core.model.history import Entry, Outcome, Touched
 from autoscaler_adapter.store.schema.codec import INT, TEXT, TIME, Field, Record, one_of, tuple_of
+from autoscaler_adapter.store.schema.pool import CHECKSUMS
 
 _OUTCOME = one_of(Outcome, applied=Outcome.APPLIED, refused=Outcome.REFUSED, noted=Outcome.NOTED)
-_TOTALS = Record(
-    Totals,
-    desired_count=Field("desiredCount", INT),
-    ds_checksum=Field("dsChecksum", TEXT),
-    cs_checksum=Field("csChecksum", TEXT),
-)
 _TOUCHED = Record(
     Touched,
     name=Field("name", TEXT),
@@ -25,8 +20,8 @@ ENTRY = Record(
     action=Field("action", TEXT),
     outcome=Field("outcome", _OUTCOME),
     detail=Field("detail", TEXT),
-    before=Field("before", _TOTALS),
-    after=Field("after", _TOTALS),
+    before=Field("before", CHECKSUMS),
+    after=Field("after", CHECKSUMS),
     machines=Field("machines", tuple_of(_TOUCHED), ()),
     repeats=Field("repeats", INT, 1),
 )

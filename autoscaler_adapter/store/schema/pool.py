@@ -23,31 +23,14 @@ from autoscaler_adapter.util.backoff import Retry
 
 SCHEMA_VERSION = 1
 
-_PHASE = one_of(
-    Phase,
-    requested=Phase.REQUESTED,
-    creating=Phase.CREATING,
-    running=Phase.RUNNING,
-    failed=Phase.FAILED,
-    deleting=Phase.DELETING,
-)
-_ERROR_KIND = one_of(
-    ErrorKind,
-    capacity=ErrorKind.CAPACITY,
-    quota=ErrorKind.QUOTA,
-    auth=ErrorKind.AUTH,
-    invalid=ErrorKind.INVALID,
-    busy=ErrorKind.BUSY,
-    transient=ErrorKind.TRANSIENT,
-)
 _REASON = one_of(Reason, named=Reason.DELETED, cancelled=Reason.CANCELLED, lost=Reason.LOST)
-_FAULT = Record(Fault, kind=Field("kind", _ERROR_KIND), message=Field("message", TEXT))
+_FAULT = Record(Fault, kind=Field("kind", one_of(ErrorKind)), message=Field("message", TEXT))
 _SIGHTING = Record(Sighting, provider_id=Field("providerID", TEXT), at=Field("at", TIME))
 
 MACHINE = Record(
     Machine,
     name=Field("name", TEXT),
-    phase=Field("phase", _PHASE),
+    phase=Field("phase", one_of(Phase)),
     since=Field("since", TIME),
     recorded_at=Field("recordedAt", TIME),
     provider_id=Field("providerID", TEXT, ""),
@@ -127,12 +110,12 @@ _STATE = Record(
     earlier_stamps=Field("earlierStamps", tuple_of(TEXT)),
     status=Field("facts", _STATUS),
 )
-_CHECKSUMS = Record(
+CHECKSUMS = Record(
     Checksums,
     desired_count=Field("desiredCount", INT),
     ds_checksum=Field("dsChecksum", TEXT),
     cs_checksum=Field("csChecksum", TEXT),
-    digest=Field("digest", TEXT),
+    digest=Field("digest", TEXT, ""),
 )
 
 Head = tuple[Any, Any]
@@ -146,7 +129,7 @@ def head_of(document: Document) -> Head:
 def pool_document(cluster: str, pool: Pool) -> Document:
     scope = {"cluster": cluster, "pool": pool.name, "schemaVersion": SCHEMA_VERSION}
     state = _State(pool.revision, pool.stamps[0], pool.stamps[1:], pool.status)
-    return scope | _CHECKSUMS.document(pool.checksums) | _STATE.document(state)
+    return scope | CHECKSUMS.document(pool.checksums) | _STATE.document(state)
 
 
 def descends_from(document: Document, pool: Pool) -> bool:
@@ -164,7 +147,7 @@ def read_pool(
     machines = base.machines.changed([*put.values()], [tombstone.name for tombstone in tombstones])
     pool = replace(base, machines=machines, tombstones=base.tombstones.adding(tombstones))
 
-    state, checksums = _STATE.read(document), _CHECKSUMS.read(document)
+    state, checksums = _STATE.read(document), CHECKSUMS.read(document)
     if state and checksums:
         stamps = (state.stamp, *state.earlier_stamps)
         pool = replace(pool, revision=state.revision, stamps=stamps, status=state.status)
