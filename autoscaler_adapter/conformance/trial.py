@@ -28,8 +28,8 @@ _SLOTS = 100
 
 
 class Trial:
-    def __init__(self, rig: Rig, folder: Path) -> None:
-        pool = {"name": "pool", "max": 1000, "node": {"cpu": 1, "memory": "1Gi"}}
+    def __init__(self, rig: Rig, folder: Path, **pool_keys: object) -> None:
+        pool = {"name": "pool", "max": 1000, "node": {"cpu": 1, "memory": "1Gi"}, **pool_keys}
         top = {"cluster": "test", "dataDir": "data", "reconcile": {"lostAfter": "500ms"}}
         path = folder / "conformance.yaml"
         path.write_text(json.dumps({**top, "pools": [{**pool, "driver": dict(rig.driver)}]}))

@@ -38,12 +38,18 @@ class ConditionType(StrEnum):
 
     # fmt: off
     # Of the cluster
+    MONGO_FAILING = "MongoFailing", _PROBLEM, "fix what MongoDB's error names"
     NO_RECONCILER = "NoReconciler", _PROBLEM, "start `autoscaler-adapter serve`, or read its log"
     AUTOSCALER_SILENT = "AutoscalerSilent", _PROBLEM, (
         "check that the cluster-autoscaler runs, and that its cloud config points here")
     KUBERNETES_UNAVAILABLE = "KubernetesUnavailable", _PROBLEM, "read the log of `serve`"
     CONFIG_INVALID = "ConfigInvalid", _PROBLEM, (
         "correct the file, and try it with `check`, since a restart would fail on it")
+    CONFIG_MISMATCH = "ConfigMismatch", _PROBLEM, (
+        "give every replica the same config, and each install a `cluster` name of its own")
+    REPLICA_SILENT = "ReplicaSilent", _WARNING, (
+        "if it still runs, check its way to MongoDB and its clock, or restart it")
+    SLOW_CALL = "SlowCall", _WARNING, "see what the driver waits for; it is ended at its timeout"
     RESTART_REQUIRED = "RestartRequired", _WARNING, "restart the replicas, one at a time"
     # Of a pool
     CHECKSUM_MISMATCH = "ChecksumMismatch", _PROBLEM, (
@@ -53,6 +59,9 @@ class ConditionType(StrEnum):
     LIST_FAILING = "ListFailing", _PROBLEM, "check the backend, and the pool's driver keys"
     PROVIDER_ID_CONFLICT = "ProviderIDConflict", _PROBLEM, "list each machine in one pool only"
     PROVIDER_ID_MISMATCH = "ProviderIDMismatch", _PROBLEM, "give the kubelet the listed providerID"
+    AMBIGUOUS_NODE = "AmbiguousNode", _PROBLEM, (
+        "no machine is deleted for that Node, so delete the Node if it is dead, or else drain it "
+        "and `remove --force` its machine")
     CREATE_FAILING = "CreateFailing", _PROBLEM, (
         "fix the cause at the backend; `status POOL` has each machine's error")
     DELETE_FAILING = "DeleteFailing", _PROBLEM, (

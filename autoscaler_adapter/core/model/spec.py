@@ -37,12 +37,23 @@ class Options:
 
 
 @dataclass(frozen=True, slots=True)
+class Timeouts:
+    """In seconds, from the request, from the machine running, and from the delete request."""
+
+    # The autoscaler gives up after 15 minutes, and from 1.35 backs off only if we failed it first.
+    create: float = 14 * 60.0
+    join: float = 5 * 60.0
+    delete: float = 15 * 60.0
+
+
+@dataclass(frozen=True, slots=True)
 class PoolSpec:
     name: str
     min: int
     max: int
     paused: bool = False
     lost_after: float = 30.0
+    timeouts: Timeouts = Timeouts()
     template: Template = field(default_factory=Template)
     price_per_hour: float | None = None
     options: Options | None = None
