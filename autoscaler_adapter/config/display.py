@@ -1,18 +1,13 @@
 """The config as it was understood, with its defaults filled in and its secrets masked."""
 
-import re
 from typing import Any
 
 from autoscaler_adapter.config.document import Item
 from autoscaler_adapter.config.loader import Config, DriverModels
 from autoscaler_adapter.config.references import has_reference, with_masks
-from autoscaler_adapter.config.sections import URI_PASSWORD
+from autoscaler_adapter.config.secrets import SECRET_KEY, URI_PASSWORD
 from autoscaler_adapter.telemetry.logs import MASK
 
-# A secret is best brought in by ${...}, but one that was typed in is kept off the screen too.
-_SECRET_KEY = re.compile(
-    r"(token|secret|password|(api|access|secret|private)_?key)$", re.IGNORECASE
-)
 _AS_IN_THE_FILE: dict[str, Any] = {"mode": "json", "by_alias": True, "exclude_none": True}
 
 
@@ -34,7 +29,7 @@ def _masked(value: object, typed: Item | None, key: str) -> object:
         return {k: _masked(v, typed and typed.child(k), k) for k, v in value.items()}
     if isinstance(value, list):
         return [_masked(v, typed and typed.child(i), key) for i, v in enumerate(value)]
-    if _SECRET_KEY.search(key) and not isinstance(value, bool):
+    if SECRET_KEY.search(key) and not isinstance(value, bool):
         return MASK
     if key == "uri" and isinstance(value, str) and (match := URI_PASSWORD.search(value)):
         return value[: match.start("password")] + MASK + value[match.end("password") :]

@@ -58,9 +58,8 @@ class Item:
         return item, followed
 
 
-def read_document(file: Path) -> tuple[Item, list[Problem]]:
+def parse(file: Path, data: bytes) -> tuple[Item, list[Problem]]:
     """Return the tree, with the problems that did not stop the reading; raise on the others."""
-    data = _read_bytes(file)
     builder = _Builder(file, yaml.parse(data, Loader=_PARSER))
     try:
         return builder.document(), builder.problems
@@ -71,7 +70,7 @@ def read_document(file: Path) -> tuple[Item, list[Problem]]:
     raise ConfigError(file, [*builder.problems, problem])
 
 
-def _read_bytes(file: Path) -> bytes:
+def read_bytes(file: Path) -> bytes:
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_FILE_BYTES + 1)

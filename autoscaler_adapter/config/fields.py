@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Annotated
 
@@ -55,6 +56,13 @@ class Settings(BaseModel):
             return data
         known = {field.alias for field in cls.model_fields.values()}
         return {key: value for key, value in data.items() if not (key in known and is_empty(value))}
+
+    def backend_identity(self) -> Hashable | None:
+        """For a driver's model: what a pool must have to itself, such as a group or a state.
+
+        Two pools of one driver type with equal results are refused. The result is never shown.
+        """
+        return None
 
 
 def is_empty(value: object) -> bool:

@@ -1,18 +1,19 @@
 """Turns the file into a `Config`, or into one report of all that is wrong with it."""
 
 import builtins
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 from platformdirs import user_state_path
 
-from autoscaler_adapter.config.document import Item, read_document
+from autoscaler_adapter.config.document import Item, parse, read_bytes
 from autoscaler_adapter.config.fields import Settings, is_empty
 from autoscaler_adapter.config.node import NodeConfig
 from autoscaler_adapter.config.problems import MAX_PROBLEMS, ConfigError, KeyPath, Problem
 from autoscaler_adapter.config.references import Resolver
+from autoscaler_adapter.config.secrets import fingerprint
 from autoscaler_adapter.config.sections import (
     GrpcConfig,
     HttpConfig,
@@ -55,6 +56,7 @@ class PoolConfig:
     name: str
     node: NodeConfig
     driver: DriverConfig
+    fingerprint: str = field(compare=False)  # of all the pool's keys, for comparing replicas
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,8 +84,13 @@ def load(path: Path, *, driver_model: DriverModels | None = None) -> Config:
     result is for a command that does not serve: drivers' keys wait until `settings` is called,
     and a section that only `serve` uses has its defaults if a `${...}` in it cannot be resolved.
     """
+    return from_document(path, *parse(path, read_bytes(path)), driver_model)
+
+
+def from_document(
+    path: Path, document: Item, problems: list[Problem], driver_model: DriverModels | None = None
+) -> Config:
     file = path.absolute()
-    document, problems = read_document(path)
     needed = document if driver_model else _without_unresolved(document, file.parent)
     sections, invalid = validate(Sections, needed, (), file.parent, optional=_under_driver)
     problems += invalid
@@ -96,7 +103,8 @@ def load(path: Path, *, driver_model: DriverModels | None = None) -> Config:
     pools = {}
     for pool, (keys, item) in zip(sections.pools, _of_each_pool(document, "driver"), strict=True):
         driver = DriverConfig(pool.driver.type, _without(item, "type"), file, keys)
-        pools[pool.name] = PoolConfig(pool.name, pool.node, driver)
+        typed, _ = document.locate(keys[:-1])
+        pools[pool.name] = PoolConfig(pool.name, pool.node, driver, fingerprint(typed))
     return Config(
         path=file,
         cluster=sections.cluster,
@@ -168,6 +176,7 @@ def _duplicate_pools(document: Item, folder: Path) -> Iterator[Problem]:
 
 def _driver_problems(document: Item, folder: Path, driver_model: DriverModels) -> list[Problem]:
     problems: list[Problem] = []
+    taken: dict[tuple[str, Hashable], int] = {}
     for keys, item in _of_each_pool(document, "driver"):
         kind = item.child("type")
         name = _text(kind, folder)
@@ -176,7 +185,16 @@ def _driver_problems(document: Item, folder: Path, driver_model: DriverModels) -
         try:
             model = driver_model(name)
         except AdapterError as error:
-            problems.append(Problem(kind.line, (*keys, "type"), str(error)))
-        else:
-            problems += validate(model, _without(item, "type"), keys, folder)[1]
+            problems.append(Problem(kind.line, (*keys, "type"), error.cause, error.hint))
+            continue
+        settings, invalid = validate(model, _without(item, "type"), keys, folder)
+        problems += invalid
+        if settings is None or (identity := settings.backend_identity()) is None:
+            continue
+        line = document.locate(keys[:-1])[0].line  # the driver's own may be that of an anchor
+        if first := taken.get((name, identity)):
+            cause = f"the pool on line {first} manages the same machines"
+            hint = "give each pool a group or a state of its own"
+            problems.append(Problem(line, keys, cause, hint))
+        taken.setdefault((name, identity), line)
     return problems

@@ -19,6 +19,12 @@ def has_reference(text: str) -> bool:
     return any(match["source"] is not None for match in _REFERENCE.finditer(text))
 
 
+def variables_in(text: str) -> list[str]:
+    """The environment variables that `text` refers to, each once."""
+    sources = dict.fromkeys(match["source"] or "" for match in _REFERENCE.finditer(text))
+    return [source for source in sources if _VARIABLE.fullmatch(source)]
+
+
 def with_masks(text: str) -> str:
     """The text as it resolves, with a mask for each reference."""
     return _REFERENCE.sub(lambda match: "${" if match["source"] is None else MASK, text)

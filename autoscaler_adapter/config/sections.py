@@ -16,12 +16,11 @@ from autoscaler_adapter.config.fields import (
     split_address,
 )
 from autoscaler_adapter.config.node import NodeConfig
+from autoscaler_adapter.config.secrets import URI_PASSWORD
 from autoscaler_adapter.core.model.limits import MAX_POOL_SIZE, MAX_POOLS
-from autoscaler_adapter.core.model.spec import Options, PoolSpec
+from autoscaler_adapter.core.model.spec import Options, PoolSpec, Timeouts
 from autoscaler_adapter.telemetry import register_secret
 
-# Up to the last @, so that a password that should have been escaped is caught whole.
-URI_PASSWORD = re.compile(r"(?<=://)[^:/@]*:(?P<password>.+)@", re.DOTALL)
 _URI_OPTION_SECRET = re.compile(r"(?:password=|token:)([^&,]+)", re.IGNORECASE)
 _DATABASE = re.compile(r"[\w-]{1,63}", re.ASCII)
 
@@ -114,6 +113,12 @@ class OptionsConfig(Settings):
     ignore_daemon_sets_utilization: bool | None = None
 
 
+class TimeoutsConfig(Settings):
+    create: Period = Timeouts().create
+    join: Period = Timeouts().join
+    delete: Period = Timeouts().delete
+
+
 class DriverSection(Settings):
     """Only the type: the other keys belong to the driver's own model."""
 
@@ -130,6 +135,7 @@ class PoolSection(Settings):
     node: NodeConfig
     price_per_hour: Annotated[float, Field(ge=0)] | None = None
     options: OptionsConfig | None = None
+    timeouts: TimeoutsConfig = Field(default_factory=TimeoutsConfig)
     driver: DriverSection
 
     @field_validator("max")
@@ -150,6 +156,7 @@ class PoolSection(Settings):
             template=self.node.template(gpu_label),
             price_per_hour=self.price_per_hour,
             options=Options(**overrides) if overrides else None,
+            timeouts=Timeouts(**dict(self.timeouts)),
         )
 
 

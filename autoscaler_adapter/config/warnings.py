@@ -1,29 +1,42 @@
 """Settings that are valid, and still likely to surprise."""
 
+import re
 from collections.abc import Iterator
 
+from autoscaler_adapter.config.document import Item
 from autoscaler_adapter.config.loader import Config
 from autoscaler_adapter.config.problems import KeyPath, Problem
+from autoscaler_adapter.config.references import variables_in
+from autoscaler_adapter.core.model.spec import Options, PoolSpec
+from autoscaler_adapter.util.duration import format_duration
 from autoscaler_adapter.util.text import some
 
-_Warning = tuple[KeyPath, str]
+_Warning = tuple[KeyPath, str, str]  # where, the cause and the hint
+
+_MAX_NODE_PROVISION_TIME = 15 * 60.0  # the autoscaler's default
+# What a shell, a login or a pod's spec sets, to another value on each machine.
+_OF_EACH_MACHINE = re.compile(
+    r"HOST(NAME|TYPE)?|HOME|USER|LOGNAME|E?UID|PATH|(OLD)?PWD|SHELL|SHLVL|TERM|TMPDIR|LANG|RANDOM"
+    r"|(NODE|POD)_(NAME|IP)"
+)
+_USER_DATA = re.compile(r"user_?data|script", re.IGNORECASE)
 
 
 def config_warnings(config: Config) -> list[Problem]:
     found = [*_of_serving(config), *_of_pools(config)]
-    problems = [Problem(config.document.locate(keys)[0].line, keys, text) for keys, text in found]
+    problems = [Problem(config.document.locate(warning[0])[0].line, *warning) for warning in found]
     return sorted(problems, key=lambda problem: problem.line)
 
 
 def _of_serving(config: Config) -> Iterator[_Warning]:
     if not config.grpc.tls and not config.grpc.on_loopback:
         cause = "anyone who reaches this address can delete machines"
-        yield ("grpc", "insecure"), f"{cause}; set tls, or close the port to all but the autoscaler"
+        yield ("grpc", "insecure"), cause, "set tls, or close the port to all but the autoscaler"
     if config.kubernetes and config.kubernetes.kubeconfig:
         try:
             config.kubernetes.kubeconfig.stat()
         except OSError as error:
-            yield ("kubernetes", "kubeconfig"), f"{error.strerror}; `serve` needs this file"
+            yield ("kubernetes", "kubeconfig"), str(error.strerror), "`serve` needs this file"
 
 
 def _of_pools(config: Config) -> Iterator[_Warning]:
@@ -33,16 +46,58 @@ def _of_pools(config: Config) -> Iterator[_Warning]:
         node = config.pools[spec.name].node
         if spec.min == 0 < spec.max and not node.ephemeral_storage:
             cause = "while the pool is empty, no pod that asks for ephemeral storage can grow it"
-            yield (*pool, "node"), f"{cause}; set ephemeralStorage"
+            yield (*pool, "node"), cause, "set ephemeralStorage"
         if not node.gpu and config.gpu_label in node.labels:
             cause = "the autoscaler holds a Node with the GPU label and no GPU to be unready"
-            yield (*pool, "node", "labels", config.gpu_label), f"{cause}; set gpu, or remove it"
-        if spec.options:
-            cause = (
-                "with any options, autoscalers from 1.35 on take this pool's booting nodes for "
-                "unready and may add too many, and those before 1.29 go without them"
-            )
-            yield (*pool, "options"), f"{cause}; prefer the autoscaler's own flags"
+            yield (*pool, "node", "labels", config.gpu_label), cause, "set gpu, or remove it"
         if priced and spec.price_per_hour is None:
             cause = f"has no price, so --expander=price cannot compare it with {some(priced)}"
-            yield pool, f"{cause}; set pricePerHour on every pool"
+            yield pool, cause, "set pricePerHour on every pool"
+        if spec.options:
+            yield from _of_options(spec.options, (*pool, "options"))
+        yield from _of_timeouts(spec, (*pool, "timeouts", "create"))
+        yield from _of_scripts(*config.document.locate((*pool, "driver")))
+
+
+def _of_options(options: Options, keys: KeyPath) -> Iterator[_Warning]:
+    cause = (
+        "with any options, autoscalers from 1.35 on take this pool's booting nodes for "
+        "unready and may add too many, and those before 1.29 go without them"
+    )
+    yield keys, cause, "prefer the autoscaler's own flags"
+    if options.zero_or_max_node_scaling:
+        cause = "autoscalers before 1.33 ignore this, and scale the pool node by node"
+        yield (*keys, "zeroOrMaxNodeScaling"), cause, "run 1.33 or later"
+    if options.ignore_daemon_sets_utilization:
+        cause = "autoscalers before 1.33 ignore this, and count DaemonSets' pods"
+        hint = "run 1.33 or later, or use --ignore-daemonsets-utilization and no options"
+        yield (*keys, "ignoreDaemonSetsUtilization"), cause, hint
+
+
+def _of_timeouts(spec: PoolSpec, keys: KeyPath) -> Iterator[_Warning]:
+    own = spec.options.max_node_provision_time if spec.options else None
+    limit = own or _MAX_NODE_PROVISION_TIME
+    if spec.timeouts.create >= limit:
+        name = "options.maxNodeProvisionTime" if own else "--max-node-provision-time"
+        cause = (
+            f"{format_duration(spec.timeouts.create)} is not below {name} "
+            f"({format_duration(limit)}{'' if own else ' by default'}), "
+            "so the autoscaler gives up on a slow machine first, and without its error"
+        )
+        yield keys, cause, f"raise {name} above it, or lower timeouts.create"
+
+
+def _of_scripts(item: Item, keys: KeyPath) -> Iterator[_Warning]:
+    """`${NAME}` in a script may be meant for the shell that runs it, but it never gets there."""
+    if isinstance(item.value, dict):
+        for key, child in item.value.items():
+            yield from _of_scripts(child, (*keys, key))
+    elif isinstance(item.value, list):
+        for index, child in enumerate(item.value):
+            yield from _of_scripts(child, (*keys, index))
+    elif len(item.value.split()) > 1 or _USER_DATA.search(str(keys[-1])):
+        for name in variables_in(item.value):
+            assigned = rf"\b{name}=(?![\"']?\$\{{{name}\}})|\b(for|read( +-\w+)*) +{name}\b"
+            if _OF_EACH_MACHINE.fullmatch(name) or re.search(assigned, item.value):
+                cause = f"${{{name}}} is filled in from the adapter's environment, not by the shell"
+                yield keys, cause, f"write $${{{name}}} to leave it to the shell"

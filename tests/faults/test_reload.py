@@ -142,7 +142,7 @@ async def test_a_file_that_is_still_being_written_is_not_applied_even_on_sighup(
     assert [list(config.specs) for config in file.applied] == [["a", "b", "c", "d"]]
 
 
-async def test_a_file_that_is_gone_empty_or_invalid_is_a_condition_until_it_is_mended(file):
+async def test_a_file_that_is_gone_empty_or_invalid_is_a_condition_until_it_is_fixed(file):
     await file.start(TEXT)
     file.path.unlink()
     await file.poll(2)

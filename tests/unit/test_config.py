@@ -9,12 +9,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from autoscaler_adapter import telemetry
-from autoscaler_adapter.config import ConfigError, load
+from autoscaler_adapter.config import ConfigError, load, load_for_incident
 from autoscaler_adapter.config.display import resolved
 from autoscaler_adapter.config.fields import ConfigPath, Duration, Opaque, Settings
 from autoscaler_adapter.config.warnings import config_warnings
 from autoscaler_adapter.core.model.errors import AdapterError
-from autoscaler_adapter.core.model.spec import Options, Taint, Template
+from autoscaler_adapter.core.model.spec import Options, Taint, Template, Timeouts
 
 CLEAN = """\
 cluster: prod
@@ -42,6 +42,10 @@ class Toy(Settings):
     token: str | None = None
     module: ConfigPath | None = None
     params: Opaque = None
+    group: str | None = None
+
+    def backend_identity(self):
+        return self.group
 
 
 def toy_model(kind):
@@ -136,6 +140,12 @@ def test_options_are_none_unless_one_is_overridden(read):
     assert spec.options == Options(scale_down_unneeded_time=0)
 
 
+def test_a_timeout_that_is_left_out_keeps_its_default(read):
+    assert read(CLEAN).specs["general"].timeouts == Timeouts(create=840, join=300, delete=900)
+    spec = read(CLEAN + "    timeouts: {join: 90s, delete: 1h}").specs["general"]
+    assert spec.timeouts == Timeouts(create=840, join=90, delete=3600)
+
+
 def test_relative_paths_start_at_the_files_folder(read, tmp_path):
     config = read(with_driver("module: infra") + "dataDir: ./data")
     assert (config.data_dir, driver_of(config).module) == (tmp_path / "data", tmp_path / "infra")
@@ -220,6 +230,8 @@ MISTAKES = [
     ),
     (CLEAN + "kubernetes: {}", "13: kubernetes: needs one way to the cluster;"),
     (CLEAN + "reconcile: {interval: 0s}", "13: reconcile.interval: too small;"),
+    (CLEAN + "    timeouts: {create: 0s}", "13: pools[0].timeouts.create: too small;"),
+    (CLEAN + "    timeouts: {join: 5}", "13: pools[0].timeouts.join: '5' is not a duration;"),
     (CLEAN + "mongo: {uri: db.example}", "13: mongo.uri: not a MongoDB URI;"),
     (CLEAN + "mongo: {uri: ${URI}}", "13: inside {...} or [...], ${...} needs quotes;"),
     (with_driver("token: ${A:-b}"), "12: pools[0].driver.token: ${...} holds neither"),
@@ -358,7 +370,8 @@ def test_the_resolved_config_hides_short_and_typed_in_secrets(read, monkeypatch)
     [
         (edited("min: 1", "min: 0"), 6, "set ephemeralStorage"),
         (edited("team", "nvidia.com/gpu.product"), 9, "GPU label and no GPU"),
-        (CLEAN + "    options: {zeroOrMaxNodeScaling: true}", 13, "from 1.35 on"),
+        (CLEAN + "    options: {scaleDownUnneededTime: 1m}", 13, "from 1.35 on"),
+        (CLEAN + "    timeouts: {create: 15m}", 13, "not below --max-node-provision-time (15m"),
         (CLEAN + "grpc: {address: ':1', insecure: true}", 13, "can delete machines"),
         (CLEAN + "kubernetes: {kubeconfig: none}", 13, "needs this file"),
         (
@@ -367,12 +380,134 @@ def test_the_resolved_config_hides_short_and_typed_in_secrets(read, monkeypatch)
             "set pricePerHour on every pool",
         ),
     ],
-    ids=["storage", "GPU label", "options", "plaintext", "missing file", "prices"],
+    ids=["storage", "GPU label", "options", "timeout", "plaintext", "missing file", "prices"],
 )
 def test_a_warning_is_given_with_its_line(read, text, line, words):
     [warning] = config_warnings(read(text))
     assert warning.line == line
     assert words in warning.message
+
+
+def warnings_of(config):
+    return {warning.keys[-1]: warning.message for warning in config_warnings(config)}
+
+
+@pytest.mark.parametrize("option", ["zeroOrMaxNodeScaling", "ignoreDaemonSetsUtilization"])
+def test_an_option_that_older_autoscalers_ignore_is_a_warning(read, option):
+    found = warnings_of(read(CLEAN + f"    options: {{{option}: true}}"))
+    assert "before 1.33 ignore this" in found[option]
+    assert "from 1.35 on" in found["options"]
+    assert option not in warnings_of(read(CLEAN + f"    options: {{{option}: false}}"))
+
+
+def test_the_create_timeout_is_compared_with_the_pools_own_provision_time(read):
+    longer = CLEAN + "    timeouts: {create: 25m}\n    options: {maxNodeProvisionTime: 30m}"
+    assert list(warnings_of(read(longer))) == ["options"]
+    shorter = read(CLEAN + "    options: {maxNodeProvisionTime: 10m}")
+    assert "14m is not below options.maxNodeProvisionTime (10m)" in warnings_of(shorter)["create"]
+
+
+@pytest.mark.parametrize(
+    ("params", "warned_of"),
+    [
+        ({"userData": '#!/bin/sh\njoin --name "${HOSTNAME}" ${HOSTNAME}\n'}, ["HOSTNAME"]),
+        ({"userData": "${HOME}/join.sh"}, ["HOME"]),
+        (["sh", "-c", "cd ${HOME} && echo ${USER}"], ["HOME", "USER"]),
+        ({"run": "IP=$(hostname -i)\njoin ${IP}"}, ["IP"]),
+        ({"run": "for IP in a b; do ping ${IP}; done"}, ["IP"]),
+        ({"run": "read -r IP < file; ping ${IP}"}, ["IP"]),
+        ({"userData": "join --name $${HOSTNAME} $HOSTNAME"}, []),
+        ({"userData": 'IP="${IP}" K3S_IP=${IP} join --ip ${IP}'}, []),
+        ({"program": "${HOME}/bin/machines"}, []),
+    ],
+)
+def test_a_shell_variable_that_our_environment_fills_in_is_a_warning(
+    read, monkeypatch, params, warned_of
+):
+    for name in ("HOSTNAME", "HOME", "USER", "IP"):
+        monkeypatch.setenv(name, "of-the-adapter")
+    found = config_warnings(read(with_driver(f"params: {json.dumps(params)}")))
+    assert [(warning.line, warning.hint) for warning in found] == [
+        (12, f"write $${{{name}}} to leave it to the shell") for name in warned_of
+    ]
+
+
+def test_two_pools_that_name_one_group_are_refused_but_not_by_a_command(read, report, monkeypatch):
+    monkeypatch.setenv("GROUP", "workers")
+    first = with_driver("group: workers").replace("  - name", "  - &a\n    name")
+    second = '  - {<<: *a, name: b, driver: {type: toy, group: "%s"}}'
+    assert len(read(first + second % "others").specs) == 2
+    for text in (first + second % "${GROUP}", first + "  - {<<: *a, name: b}"):
+        [line] = report(text)
+        assert line.startswith("14: pools[1].driver: the pool on line 3 manages the same machines;")
+        assert len(read(text, driver_model=None).specs) == 2
+
+
+def test_a_fingerprint_follows_the_settings_but_not_their_layout_or_secrets(read, monkeypatch):
+    def of(text):
+        return read(text).pools["general"].fingerprint
+
+    monkeypatch.setenv("A", "one")
+    monkeypatch.setenv("B", "one")
+    text = with_driver("params: {zone: a, apiKey: k, url: 'https://me:pw@h/', token: '${A}'}")
+    before = of(text)
+    monkeypatch.setenv("A", "rotated")
+    assert of(text) == before
+    assert of("# a comment\n" + yaml.safe_dump(yaml.safe_load(text), sort_keys=True)) == before
+    assert of(text.replace("apiKey: k", "apiKey: k2").replace(":pw@", ":pw2@")) == before
+    for old, new in [("zone: a", "zone: b"), ("@h/", "@g/"), ("${A}", "${B}"), ("20", "21")]:
+        assert of(text.replace(old, new)) != before
+
+
+MONGO = "mongo:\n  uri: mongodb://db.example/\n  database: ours\n"
+BROKEN_ELSEWHERE = {
+    "an unknown key": edited("memory", "memroy"),
+    "an unknown section": CLEAN + "grcp: {}\n",
+    "a repeated key": edited("min: 1", "max: 1"),
+    "a bad value": edited("16Gi", "16GB"),
+    "an unset variable": edited("20", "${NO_SUCH_NAME}"),
+    "a tab": edited("    min", "\tmin"),
+    "an open quote": edited("ml}", "'ml}"),
+    "lost indentation": edited("    max", "max"),
+    "a control character": with_driver("token: \x1b"),
+    "no pools": "cluster: prod\n",
+}
+
+
+@pytest.mark.parametrize("fault", BROKEN_ELSEWHERE)
+def test_in_an_incident_the_records_are_found_whatever_is_broken_elsewhere(tmp_path, fault):
+    path, broken = tmp_path / "adapter.yaml", BROKEN_ELSEWHERE[fault]
+    for text in (MONGO + broken, broken + MONGO):
+        path.write_text(text + "dataDir: data\n", encoding="utf-8-sig")
+        config, error = load_for_incident(path)
+        assert (config.cluster, config.mongo.database, config.specs) == ("prod", "ours", {})
+        assert config.data_dir == tmp_path / "data"
+        assert error.problems
+
+
+@pytest.mark.parametrize("rest", [CLEAN, BROKEN_ELSEWHERE["a tab"]], ids=["valid", "broken"])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("mongo:", "mogno:"),
+        ("database", "databse"),
+        ("  database", "database"),
+        ("  database", " database"),
+        ("  database", "\tdatabase"),
+        ("ours", "ours\ncluster: other"),
+        ("ours", "${NO_SUCH_NAME}"),
+    ],
+)
+def test_in_an_incident_the_database_is_never_guessed(tmp_path, rest, old, new):
+    path = tmp_path / "adapter.yaml"
+    path.write_text(MONGO.replace(old, new) + rest)
+    with pytest.raises(ConfigError):
+        load_for_incident(path)
+
+
+def test_in_an_incident_a_valid_file_is_read_whole(read):
+    config = read(CLEAN)
+    assert load_for_incident(config.path) == (config, None)
 
 
 FRAGMENTS = [*"[]{}:,-#&*!|>'\"\t\n ?%0\\", "<<: ", "&a ", "*a", "${", "---\n", "~", "\u2028"]
