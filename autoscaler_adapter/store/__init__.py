@@ -5,23 +5,26 @@ through `writer`, and is one transaction (`commit`). `schema` is the stored form
 """
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable, Mapping
 
+from autoscaler_adapter.core.model.errors import UnavailableError
 from autoscaler_adapter.core.model.history import Entry, Verdict
 from autoscaler_adapter.core.model.pool import Decision, Pool
 from autoscaler_adapter.core.model.replica import Replica
 from autoscaler_adapter.store import history
 from autoscaler_adapter.store.cache import Cache
-from autoscaler_adapter.store.database import TIMEOUT, Database, within
-from autoscaler_adapter.store.follow import follow
+from autoscaler_adapter.store.database import TIMEOUT, Database
+from autoscaler_adapter.store.errors import MongoFailingError, within
+from autoscaler_adapter.store.follow import Follower
 from autoscaler_adapter.store.lease import Lease, LeaseLostError, lease_holder
 from autoscaler_adapter.store.schema.codec import stored_at
 from autoscaler_adapter.store.schema.replica import REPLICA
 from autoscaler_adapter.store.tasks import Tasks
 from autoscaler_adapter.store.writer import Request, Writer
 
-__all__ = ["Lease", "LeaseLostError", "Store"]
+__all__ = ["Lease", "LeaseLostError", "MongoFailingError", "Store"]
 
 _CLOSING_GRACE = 2.0
 
@@ -29,20 +32,29 @@ _CLOSING_GRACE = 2.0
 class Store:
     """Whatever needs MongoDB raises `UnavailableError` when its time is up."""
 
-    def __init__(self, uri: str, database: str, cluster: str) -> None:
+    def __init__(
+        self, uri: str, database: str, cluster: str, current_uri: Callable[[], str] | None = None
+    ) -> None:
+        """`follow` calls `current_uri`, on a thread, when it has to connect anew."""
         self._database = Database(uri, database, cluster)
         self._tasks = Tasks()
         self._cache = Cache(self._database, self._tasks)
         self._writer = Writer(self._database, self._cache, self._tasks)
+        self._follower = Follower(self._database, self._cache, current_uri or (lambda: uri))
         self.pools: Mapping[str, Pool] = self._cache.pools
         """The snapshot: every stored pool, configured or not."""
         self.loaded = self._cache.loaded
-        self.lease_freed = asyncio.Event()
+        self.lease_freed = self._follower.lease_freed
 
     @property
     def in_touch(self) -> bool:
         """Whether `follow` is keeping the snapshot current."""
-        return self._cache.in_touch
+        return self._follower.trouble is None
+
+    @property
+    def trouble(self) -> UnavailableError | None:
+        """Why `follow` is out of touch, or else what MongoDB has lately refused a write with."""
+        return self._follower.trouble or self._database.failure
 
     def pool(self, name: str) -> Pool:
         """From the snapshot. One that was never stored is empty."""
@@ -62,7 +74,7 @@ class Store:
 
     async def follow(self) -> None:
         """Load the snapshot and keep it current, until cancelled."""
-        await follow(self._database, self._cache, self.lease_freed.set)
+        await self._follower.run()
 
     async def write(
         self,
@@ -78,6 +90,18 @@ class Store:
         """
         request = Request(decisions, actor, time.monotonic() + timeout, fence)
         return await self._writer.write(pool, request)
+
+    async def check_writes(self) -> None:
+        """Raise what a write would raise. It is aborted, so it leaves nothing behind."""
+
+        async def attempt() -> None:
+            database, deadline = self._database, time.monotonic() + TIMEOUT / 2
+            async with database.transaction(deadline) as session:
+                key = {"_id": database.key(secrets.token_hex(8))}
+                await database.replicas.replace_one(key, {}, upsert=True, session=session)
+                await session.abort_transaction()
+
+        await asyncio.shield(self._tasks.start(attempt()))
 
     async def history(
         self,
@@ -98,7 +122,7 @@ class Store:
 
     async def report(self, replica: Replica, timeout: float = TIMEOUT) -> None:
         document = REPLICA.document(replica) | {"storedAt": stored_at(time.time())}
-        with within(timeout):
+        with self._database.tracked(timeout):
             key = {"_id": self._database.key(replica.name)}
             await self._database.replicas.replace_one(key, document, upsert=True)
 

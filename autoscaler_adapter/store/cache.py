@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from autoscaler_adapter.core.model.errors import UnavailableError
 from autoscaler_adapter.core.model.pool import Pool
-from autoscaler_adapter.store.database import TIMEOUT, Database, Session, within
+from autoscaler_adapter.store.database import TIMEOUT, Database, Session
+from autoscaler_adapter.store.errors import within
 from autoscaler_adapter.store.schema.pool import Head, descends_from, head_of, read_pool
 from autoscaler_adapter.store.tasks import Tasks
 
@@ -23,7 +24,6 @@ class Cache:
         self.pools: dict[str, Pool] = {}
         self.heads: dict[str, Head] = {}
         self.loaded = asyncio.Event()
-        self.in_touch = False
         self.listeners: list[Callable[[str], None]] = []
         # Held to load or commit a pool, so that an older state never lands on a newer one.
         self.locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)

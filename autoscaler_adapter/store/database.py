@@ -13,10 +13,11 @@ from pymongo.read_concern import ReadConcern
 
 from autoscaler_adapter.core.model.errors import AdapterError, UnavailableError
 from autoscaler_adapter.core.model.index import REMEMBERED_FOR
+from autoscaler_adapter.store.errors import MongoFailingError, within
 from autoscaler_adapter.store.schema.codec import Document
 from autoscaler_adapter.telemetry import log, redact
-from autoscaler_adapter.util.text import clip
 
+Client = AsyncIOMotorClient[Document]
 Session = AsyncIOMotorClientSession
 
 TIMEOUT = 10.0
@@ -27,23 +28,25 @@ _TRANSACTIONS_AT_ONCE = 32  # half of Motor's threads, so that a renewal of the 
 _CLEANUP_TIMEOUT = 1.0
 # A live replica is between two statements of a transaction for milliseconds.
 _ORPHANED_AFTER = 1.0
+# Longer than the heartbeat's period, so that a failure that lasts is shown without a gap.
+_FAILURE_SHOWN_FOR = 15.0
 
 
-@contextmanager
-def within(seconds: float) -> Iterator[None]:
-    """Bound the MongoDB calls in the block, and report their failure in our terms."""
-    if seconds <= 0:  # which PyMongo would take for no limit
-        raise UnavailableError("MongoDB did not answer in time")
-    try:
-        with pymongo.timeout(seconds):
-            yield
-    except PyMongoError as error:
-        cause = clip(
-            redact(str(error)).split(" (configured timeouts")[0].split(", Timeout:")[0], 300
-        )
-        raise UnavailableError(
-            f"MongoDB is unavailable ({cause})", "check that it runs, and mongo.uri"
-        ) from error
+def _expiry(seconds: float) -> IndexModel:
+    return IndexModel("storedAt", expireAfterSeconds=int(seconds))
+
+
+_BY_REVISION = IndexModel(["cluster", "pool", "revision"])
+_INDEXES = {
+    "machines": [_BY_REVISION],
+    "gone": [_BY_REVISION, _expiry(REMEMBERED_FOR)],
+    "replicas": [_expiry(REMEMBERED_FOR)],
+    "history": [
+        IndexModel(["cluster", "storedAt", "revision", "order"]),
+        IndexModel(["cluster", "pool", "storedAt", "revision", "order"]),
+        _expiry(_HISTORY_KEPT),
+    ],
+}
 
 
 class Database:
@@ -52,8 +55,14 @@ class Database:
     def __init__(self, uri: str, name: str, cluster: str) -> None:
         self.cluster = cluster
         self._app_name = f"autoscaler-adapter/{cluster}"
+        self._transactions = asyncio.Semaphore(_TRANSACTIONS_AT_ONCE)
+        self._failure: MongoFailingError | None = None
+        self._failed_at = 0.0
+        self._use(self._connect(uri), name)
+
+    def _connect(self, uri: str) -> Client:
         try:
-            self._client = AsyncIOMotorClient[Document](
+            return Client(
                 uri,
                 appname=self._app_name,
                 w="majority",
@@ -62,12 +71,12 @@ class Database:
                 tz_aware=True,
                 unicode_decode_error_handler="replace",  # or one bad record fails every load
             )
-            self.root = self._client[name]
         except (PyMongoError, ValueError, OSError) as error:
-            raise AdapterError(
-                f"cannot use mongo.uri ({redact(str(error))})", "correct it"
-            ) from None
-        self._transactions = asyncio.Semaphore(_TRANSACTIONS_AT_ONCE)
+            cause = f"cannot use mongo.uri ({redact(str(error))})"
+            raise AdapterError(cause, "correct it") from None
+
+    def _use(self, client: Client, name: str) -> None:
+        self._client, self.root = client, client[name]
         self.pools = self.root.pools
         self.machines = self.root.machines
         self.tombstones = self.root.gone
@@ -84,33 +93,46 @@ class Database:
         return {"$gt": f"{self.cluster}/", "$lt": f"{self.cluster}0"}
 
     async def require_transactions(self) -> None:
-        with within(TIMEOUT / 2):
-            hello = await self._client.admin.command("hello")
-        if hello.get("isreplicaset"):
-            raise UnavailableError(
-                "MongoDB is starting, or is in no replica set yet",
-                "if it is new, run `rs.initiate()` once",
-            )
-        if "setName" not in hello and hello.get("msg") != "isdbgrid":
-            raise AdapterError(
-                "MongoDB is a standalone server, which has no transactions",
-                "restart it with `--replSet rs0` and run `rs.initiate()` once (one member is "
-                "enough), or leave `mongo` out of the config to use a private one",
-            )
+        await _require_transactions(self._client)
+
+    async def reconnect(self, uri: str) -> None:
+        """Switch to a new client, if it reaches MongoDB.
+
+        A client remembers the set's name, members, latest election and cluster time, and its own
+        credentials and TLS files. Any of those can go stale and lock it out for good.
+        """
+        unused = self._connect(uri)
+        try:
+            await _require_transactions(unused)
+            fresh, unused = unused, self._client
+            self._use(fresh, self.root.name)
+        finally:
+            await asyncio.to_thread(_close, unused)
 
     async def create_indexes(self) -> None:
-        by_revision = IndexModel(["cluster", "pool", "revision"])
+        """Create those that are missing. With none missing, this only reads."""
         with within(TIMEOUT):
-            await self.machines.create_indexes([by_revision])
-            await self.tombstones.create_indexes([by_revision, _expiry(REMEMBERED_FOR)])
-            await self.replicas.create_indexes([_expiry(REMEMBERED_FOR)])
-            await self.history.create_indexes(
-                [
-                    IndexModel(["cluster", "storedAt", "revision", "order"]),
-                    IndexModel(["cluster", "pool", "storedAt", "revision", "order"]),
-                    _expiry(_HISTORY_KEPT),
-                ]
-            )
+            for name, indexes in _INDEXES.items():
+                present = await self.root[name].index_information()
+                if missing := [i for i in indexes if i.document["name"] not in present]:
+                    await self.root[name].create_indexes(missing)
+
+    @property
+    def failure(self) -> MongoFailingError | None:
+        """What MongoDB has lately refused with. A success does not clear it: it may be partial."""
+        return self._failure if time.monotonic() - self._failed_at < _FAILURE_SHOWN_FOR else None
+
+    @contextmanager
+    def tracked(self, seconds: float) -> Iterator[None]:
+        """`within`, but a lasting error is also logged and kept, since callers only retry."""
+        try:
+            with within(seconds):
+                yield
+        except MongoFailingError as error:
+            if str(error) != str(self.failure):
+                log.error("MongoDB is failing", cause=error)
+            self._failure, self._failed_at = error, time.monotonic()
+            raise
 
     @asynccontextmanager
     async def transaction(self, deadline: float) -> AsyncIterator[Session]:
@@ -123,14 +145,16 @@ class Database:
                 session = await self._client.start_session()
             in_doubt = False
             try:
-                with within(deadline - time.monotonic()):
+                with self.tracked(deadline - time.monotonic()):
                     session.start_transaction(
                         ReadConcern("snapshot"), WriteConcern("majority"), ReadPreference.PRIMARY
                     )
                     yield session
-                    in_doubt = True
-                    await session.commit_transaction()
-                    in_doubt = False
+                    # The block may have aborted it. Motor's stubs take this property for a method.
+                    if session.in_transaction:  # type: ignore[truthy-function]
+                        in_doubt = True
+                        await session.commit_transaction()
+                        in_doubt = False
             finally:
                 # With time of its own: past the deadline no abort is sent, and the locks stay.
                 if in_doubt:  # once it has tried to commit, PyMongo no longer aborts
@@ -161,9 +185,25 @@ class Database:
                 log.warning("ended transactions that a replica left open", count=len(orphans))
 
     def close(self) -> None:
-        with pymongo.timeout(_CLEANUP_TIMEOUT):
-            self._client.close()
+        _close(self._client)
 
 
-def _expiry(seconds: float) -> IndexModel:
-    return IndexModel("storedAt", expireAfterSeconds=int(seconds))
+async def _require_transactions(client: Client) -> None:
+    with within(TIMEOUT / 2):
+        hello = await client.admin.command("hello")
+    if hello.get("isreplicaset"):
+        raise UnavailableError(
+            "MongoDB is starting, or is in no replica set yet",
+            "if it is new, run `rs.initiate()` once",
+        )
+    if "setName" not in hello and hello.get("msg") != "isdbgrid":
+        raise AdapterError(
+            "MongoDB is a standalone server, which has no transactions",
+            "restart it with `--replSet rs0` and run `rs.initiate()` once (one member is "
+            "enough), or leave `mongo` out of the config to use a private one",
+        )
+
+
+def _close(client: Client) -> None:
+    with pymongo.timeout(_CLEANUP_TIMEOUT):
+        client.close()

@@ -9,7 +9,8 @@ from contextlib import asynccontextmanager, suppress
 from pymongo.errors import DuplicateKeyError
 
 from autoscaler_adapter.core.model.errors import AdapterError
-from autoscaler_adapter.store.database import TIMEOUT, Database, Session, within
+from autoscaler_adapter.store.database import TIMEOUT, Database, Session
+from autoscaler_adapter.store.errors import within
 from autoscaler_adapter.store.schema.codec import Document
 
 # Judged by the server's clock, so that the replicas' clocks need not agree.
@@ -54,7 +55,7 @@ class Lease:
     async def acquire(self) -> bool:
         leases, cluster = self._database.leases, self._database.cluster
         free = {"_id": cluster, "$or": [{"token": self._token}, {"$expr": {"$not": _LIVE}}]}
-        with within(self._timeout):
+        with self._database.tracked(self._timeout):
             if await leases.find_one({"_id": cluster}) is None:
                 try:
                     await leases.insert_one({"_id": cluster})
@@ -107,7 +108,7 @@ class Lease:
     async def _extend(self, match: Document, update: Document, timeout: float) -> bool:
         # Counting from before the request makes our term end no later than the server's.
         sent_at = time.monotonic()
-        with within(timeout):
+        with self._database.tracked(timeout):
             renewed = {**update, "$currentDate": {"renewedAt": True}}
             result = await self._database.leases.update_one(match, renewed)
         if result.matched_count:

@@ -39,7 +39,7 @@ class Request:
     deadline: float
     fence: Lease | None
     answer: asyncio.Future[Verdict] = field(default_factory=asyncio.Future)
-    trouble: str = "MongoDB did not answer in time"
+    trouble: UnavailableError | None = None  # why its attempts have failed
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +66,9 @@ class Writer:
             async with asyncio.timeout(request.deadline - time.monotonic()):
                 verdict = await request.answer
         except TimeoutError:
-            outcome = "the change was applied wholly or not at all"
-            raise UnavailableError(f"{request.trouble}; {outcome}") from None
+            trouble = request.trouble or UnavailableError("MongoDB did not answer in time")
+            hints = filter(None, (trouble.hint, "the change was applied wholly or not at all"))
+            raise type(trouble)(trouble.cause, "; ".join(hints)) from None
         if verdict.refusal:
             raise verdict.refusal
         return verdict
@@ -98,7 +99,8 @@ class Writer:
             except UnavailableError as error:
                 failures, stale = failures + 1, True
                 for request in queue:
-                    request.trouble = str(error)
+                    # The last attempt often just runs out of time, which explains nothing.
+                    request.trouble = self._database.failure or error
                 if failures >= _LOOK_FOR_ORPHANS_AFTER:
                     await self._database.end_orphans()
                 await asyncio.sleep(_BACKOFF.delay(failures) * random.uniform(0.5, 1))

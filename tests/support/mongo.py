@@ -16,14 +16,14 @@ SET_NAME = "test"
 
 
 class Member(Process):
-    def __init__(self, folder, name, *arguments):
+    def __init__(self, folder, name, *arguments, set_name=SET_NAME):
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.data = folder / name
         self.data.mkdir(parents=True)
         command = [
             tool("mongod"),
-            f"--replSet={SET_NAME}",
+            f"--replSet={set_name}",
             "--bind_ip=127.0.0.1",
             f"--port={self.port}",
             f"--dbpath={self.data}",
@@ -61,10 +61,13 @@ class Member(Process):
 class ReplicaSet:
     """Use it as a context manager. A test that breaks members needs a set of its own."""
 
-    def __init__(self, folder, members=1, arguments=()):
-        self.members = [Member(folder, f"mongod-{n}", *arguments) for n in range(members)]
+    def __init__(self, folder, members=1, arguments=(), name=SET_NAME):
+        self.name = name
+        self.members = [
+            Member(folder, f"mongod-{n}", *arguments, set_name=name) for n in range(members)
+        ]
         hosts = ",".join(member.address for member in self.members)
-        self.uri = f"mongodb://{hosts}/?replicaSet={SET_NAME}"
+        self.uri = f"mongodb://{hosts}/?replicaSet={name}"
         self.client = pymongo.MongoClient(self.uri, w="majority", tz_aware=True, connect=False)
 
     def __enter__(self):
@@ -74,15 +77,18 @@ class ReplicaSet:
                 member.spawn()
             for member in self.members:
                 member.wait_listening()
-            config = {
-                "_id": SET_NAME,
-                "members": [{"_id": n, "host": m.address} for n, m in enumerate(self.members)],
-                "settings": {"electionTimeoutMillis": 2000, "heartbeatIntervalMillis": 500},
-            }
-            self.members[0].command_directly("replSetInitiate", config)
-            self.primary()
+            self.initiate()
             undo.pop_all()
         return self
+
+    def initiate(self):
+        config = {
+            "_id": self.name,
+            "members": [{"_id": n, "host": m.address} for n, m in enumerate(self.members)],
+            "settings": {"electionTimeoutMillis": 2000, "heartbeatIntervalMillis": 500},
+        }
+        self.members[0].command_directly("replSetInitiate", config)
+        self.primary()
 
     def __exit__(self, *_):
         with pymongo.timeout(1):
