@@ -29,6 +29,7 @@ from autoscaler_adapter.util.duration import format_duration
 from autoscaler_adapter.util.text import clip
 
 _LONGEST_RETRY_AFTER = 3600.0
+_MAX_STATE_BYTES = 64
 
 
 class DriverRunner:
@@ -163,4 +164,10 @@ def _sanitize_machine(machine: Listed) -> Listed:
     if len(machine.name.encode()) > MAX_NAME_BYTES:
         # The refusal quotes the start of such a name, and a secret that is cut cannot be redacted.
         return replace(machine, name=redact(machine.name).ljust(MAX_NAME_BYTES + 1, "."))
-    return replace(machine, error=_sanitize(machine.error)) if machine.error else machine
+    if not (machine.error or machine.backend_state):
+        return machine
+    return replace(
+        machine,
+        error=machine.error and _sanitize(machine.error),
+        backend_state=clip(redact(machine.backend_state), _MAX_STATE_BYTES),
+    )

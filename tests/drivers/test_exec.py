@@ -7,13 +7,13 @@ from tests.support.scripted import ScriptedBackend
 
 
 class ExecRig(Rig):
-    def __init__(self, folder):
-        self.backend = ScriptedBackend(folder / "backend")
+    def __init__(self, folder, reuses_ids):
+        self.backend = ScriptedBackend(folder / "backend", reuses_ids=reuses_ids)
         self.driver = self.backend.driver
         self.losing_from = None
 
     def provider_ids(self):
-        return [f"scripted://{name}" for name in self.backend.machines()]
+        return self.backend.provider_ids().values()
 
     @contextmanager
     def failing(self, verb, kind):
@@ -46,6 +46,6 @@ class ExecRig(Rig):
 
 
 class TestExec(Conformance):
-    @pytest.fixture
-    def rig(self, tmp_path):
-        return ExecRig(tmp_path)
+    @pytest.fixture(params=[False, True], ids=["unique ids", "reused ids"])
+    def rig(self, request, tmp_path):
+        return ExecRig(tmp_path, reuses_ids=request.param)

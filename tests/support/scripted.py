@@ -3,6 +3,8 @@
 This file is also the driver's command.
 """
 
+import fcntl
+import itertools
 import json
 import os
 import sys
@@ -11,10 +13,16 @@ from pathlib import Path
 
 
 class ScriptedBackend:
-    def __init__(self, folder, machines=(), **driver_keys):
+    """With `reuses_ids`, a new machine gets the lowest free id from vm://100 up, and a delete that
+    has a providerID goes by it alone, as a script for a hypervisor would.
+    """
+
+    def __init__(self, folder, machines=(), *, reuses_ids=False, **driver_keys):
         self.folder = folder
         (folder / "machines").mkdir(parents=True)
         (folder / "journal").touch()
+        if reuses_ids:
+            (folder / "reuses-ids").touch()
         for name in machines:
             self.add(name)
         self.driver = {
@@ -33,10 +41,15 @@ class ScriptedBackend:
     def machines(self):
         return sorted(path.name for path in (self.folder / "machines").iterdir())
 
+    def provider_ids(self):
+        """By name."""
+        return {machine["name"]: machine["providerID"] for machine in listing(self.folder)}
+
     def script(self, verb, **rule):
         """Change what a verb does; no rule restores it.
 
-        hold: wait until the rule changes. act: do the work (default: if status is 0).
+        hold: wait until the rule changes, after printing `says` to stderr.
+        act: do the work (default: if status is 0).
         stdout, stderr, status: how to end. state: what `create` makes.
         """
         replace(self.folder / f"{verb}.json", rule)
@@ -61,8 +74,29 @@ def replace(path, value, staging=None):
 
 
 def add(folder, name, **fields):
-    machine = {"name": name, "providerID": f"scripted://{name}", "state": "running", **fields}
-    replace(folder / "machines" / name, machine, staging=folder)
+    with (folder / "journal").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        machine = {"name": name, "providerID": new_id(folder, name), "state": "running", **fields}
+        replace(folder / "machines" / name, machine, staging=folder)
+
+
+def new_id(folder, name):
+    if not (folder / "reuses-ids").exists():
+        return f"scripted://{name}"
+    taken = {machine["providerID"] for machine in listing(folder) if machine["name"] != name}
+    return next(f"vm://{n}" for n in itertools.count(100) if f"vm://{n}" not in taken)
+
+
+def delete(folder, request):
+    names = [request["name"]]
+    if "providerID" in request and (folder / "reuses-ids").exists():
+        names = [m["name"] for m in listing(folder) if m["providerID"] == request["providerID"]]
+    for name in names:
+        (folder / "machines" / name).unlink(missing_ok=True)
+
+
+def listing(folder):
+    return list(filter(None, map(read, (folder / "machines").iterdir())))
 
 
 def read(path):
@@ -77,16 +111,16 @@ def main(verb, request):
     with (folder / "journal").open("a") as journal:
         call = {"verb": verb, "pid": os.getpid(), "ppid": os.getppid(), "env": dict(os.environ)}
         journal.write(json.dumps(request | call) + "\n")
+    print(read(folder / f"{verb}.json").get("says", ""), end="", file=sys.stderr, flush=True)
     give_up_at = time.monotonic() + 120
     while (rule := read(folder / f"{verb}.json")).get("hold") and time.monotonic() < give_up_at:
         time.sleep(0.02)
     output = ""
     if rule.get("act", not rule.get("status")):
         if verb == "list":
-            machines = filter(None, map(read, (folder / "machines").iterdir()))
-            output = json.dumps({"machines": list(machines)})
+            output = json.dumps({"machines": listing(folder)})
         elif verb == "delete":
-            (folder / "machines" / request["name"]).unlink(missing_ok=True)
+            delete(folder, request)
         elif not (folder / "machines" / request["name"]).exists():
             add(folder, request["name"], state=rule.get("state", "running"))
     sys.stdout.write(rule.get("stdout", output))

@@ -91,7 +91,10 @@ def test_a_state_that_we_do_not_know_still_exists():
     output = (
         b'{"machines": [{"name": "a", "state": "Migrating"}, {"name": "b", "state": "RUNNING"}]}'
     )
-    assert parse_listing(output) == [Listed("a", State.UNKNOWN), Listed("b", State.RUNNING)]
+    assert parse_listing(output) == [
+        Listed("a", State.UNKNOWN, backend_state="Migrating"),
+        Listed("b", State.RUNNING),
+    ]
 
 
 @quick

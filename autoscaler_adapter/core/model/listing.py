@@ -30,6 +30,8 @@ class Listed:
     """Why it is `FAILED`."""
     incarnation: str = ""
     """Where ids are reused: anything that differs between two holders of one id."""
+    backend_state: str = ""
+    """The backend's own word for the state, shown while it is unknown, stopped or deleting."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

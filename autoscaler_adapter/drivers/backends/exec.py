@@ -118,6 +118,7 @@ def parse_listing(output: bytes) -> list[Listed]:
             _STATES.get(machine.state.lower(), State.UNKNOWN),
             machine.provider_id or "",
             _fault(machine.error, "the backend lists it as failed") if machine.error else None,
+            backend_state="" if machine.state.lower() in _STATES else machine.state,
         )
         for machine in listing.machines
     ]

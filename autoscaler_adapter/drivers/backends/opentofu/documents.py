@@ -45,7 +45,10 @@ class Node:
     def listed(self, name: str) -> Listed:
         # Never FAILED: its create knows why it failed, and says so.
         unready = State.UNKNOWN if self.provider_id else State.CREATING
-        return Listed(name, State.RUNNING if self.ready else unready, self.provider_id)
+        state = State.RUNNING if self.ready else unready
+        return Listed(
+            name, state, self.provider_id, backend_state="tainted" if self.tainted else ""
+        )
 
 
 def address(name: str) -> str:
