@@ -15,6 +15,7 @@ from autoscaler_adapter.core.model.health import conditions, converged
 from autoscaler_adapter.core.model.machine import Machine, Phase, instance_id
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.requests import scaling
+from autoscaler_adapter.core.requests.deleting import delete_nodes
 from autoscaler_adapter.core.requests.identity import NodeRef
 from autoscaler_adapter.core.sync.plan import Call
 from autoscaler_adapter.drivers import DriverError
@@ -42,7 +43,7 @@ class Trial:
 
     def _start(self) -> None:
         self._driver = DriverRunner(self._config, "pool")
-        self._sequence = ReconcileSequence(self._spec, 0, self._store, time.time)
+        self._sequence = ReconcileSequence(self._spec, 0, self._store)
 
     @property
     def pool(self) -> Pool:
@@ -64,8 +65,8 @@ class Trial:
             self._store.apply(partial(scaling.decrease, spec=self._spec, delta=-len(unlisted)))
 
     def delete(self, *machines: Machine) -> None:
-        nodes = [NodeRef(instance_id("pool", machine)) for machine in machines]
-        self._store.apply(partial(scaling.delete_nodes, spec=self._spec, nodes=nodes))
+        nodes = [NodeRef(instance_id("pool", m), m.node_name.lower()) for m in machines]
+        self._store.apply(partial(delete_nodes, spec=self._spec, nodes=nodes))
 
     def machines(self, phase: Phase) -> list[Machine]:
         return [machine for machine in self.pool.machines if machine.phase is phase]

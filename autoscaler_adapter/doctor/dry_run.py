@@ -7,6 +7,7 @@ from autoscaler_adapter.core.model.limits import MAX_RECORDS
 from autoscaler_adapter.core.model.listing import Listing
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.sync.clock import Instant
 from autoscaler_adapter.core.sync.observe import Owner
 from autoscaler_adapter.core.sync.plan import Call, Verb
 from autoscaler_adapter.reconcile.memory import MemoryStore, advance
@@ -22,8 +23,8 @@ class DryRun:
 
 def dry_run(pool: Pool, spec: PoolSpec, listing: Listing, owner: Owner, now: float) -> DryRun:
     store = MemoryStore(pool, lambda: now, owner)
-    sequence = ReconcileSequence(spec, 0, store, store.clock)
-    advance(sequence.observe(listing))
+    sequence = ReconcileSequence(spec, 0, store, lambda: Instant(now, 1))
+    advance(sequence.observe(listing, sequence.now()))
     changes = (step.change for step in store.history if step.change.action != "condition")
     records = [f"record: {clip(change.detail)}" for change in changes if change.detail]
     return DryRun(store.pool, (*records, *_described(sequence.due_calls(MAX_RECORDS))))

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.core.model.errors import AdapterError
 from autoscaler_adapter.core.model.listing import Listed, Listing, State
-from autoscaler_adapter.core.sync.observe import APPEARS_WITHIN
 from autoscaler_adapter.core.sync.plan import Call, Verb
 from autoscaler_adapter.drivers.runner import DriverRunner
 from autoscaler_adapter.util.backoff import Backoff
 from autoscaler_adapter.util.duration import format_duration
 from autoscaler_adapter.util.text import counted, some
 
+APPEARS_WITHIN = 840.0
 _POLL = Backoff(first=0.25, longest=10)
 
 

@@ -8,8 +8,8 @@ from functools import partial
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.core.model.conditions import Show
 from autoscaler_adapter.core.model.errors import UnavailableError
-from autoscaler_adapter.core.nodes.registration import record_registration, registration_changes
-from autoscaler_adapter.core.sync.review import announce
+from autoscaler_adapter.core.nodes.registration import record_registration
+from autoscaler_adapter.core.sync.review import announce, review_abandoned
 from autoscaler_adapter.reconcile.claims import Claims
 from autoscaler_adapter.reconcile.waiting import Turnstile, wait_for
 from autoscaler_adapter.reconcile.worker import ACTOR, LeasedPool, PoolWorker
@@ -93,23 +93,27 @@ class Reconciler:
                 worker = PoolWorker(config, LeasedPool(name, self._store, lease, claims, turnstile))
                 self._workers[name] = worker, tasks.create_task(worker.run())
             applied = config
-            await self._announce_abandoned(lease)
+            await self._review_abandoned(lease)
             if not self._nodes:
-                await self._clear_unregistered(lease)
+                await self._forget_nodes(lease)
             await wait_for(self._reconfigured, config.reconcile.interval)
 
-    async def _announce_abandoned(self, lease: Lease) -> None:
-        for name in self._store.pools.keys() - self._config.specs.keys():
+    async def _review_abandoned(self, lease: Lease) -> None:
+        pools, specs = self._store.pools, self._config.specs
+        for name in pools.keys() - specs.keys():
+            review = partial(
+                review_abandoned, configured=[p for p in pools.values() if p.name in specs]
+            )
             with suppress(UnavailableError):
                 await self._store.write(
-                    name, partial(announce, spec=None), actor=ACTOR, fence=lease
+                    name, review, partial(announce, spec=None), actor=ACTOR, fence=lease
                 )
 
-    async def _clear_unregistered(self, lease: Lease) -> None:
-        """Without `kubernetes`, nothing would ever see those Nodes join."""
-        clear = partial(record_registration, index=None)
-        for name, pool in list(self._store.pools.items()):
-            if registration_changes(pool, None, time.time()):
+    async def _forget_nodes(self, lease: Lease) -> None:
+        """Without `kubernetes`, nothing would ever update what was learned from Nodes."""
+        for name, spec in self._config.specs.items():
+            clear = partial(record_registration, spec=spec, index=None)
+            if clear(self._store.pool(name), time.time()):
                 with suppress(UnavailableError):
                     await self._store.write(name, clear, actor=ACTOR, fence=lease)
 

@@ -13,8 +13,10 @@ from autoscaler_adapter.core.model.errors import AdapterError, UnavailableError
 from autoscaler_adapter.core.model.pool import Decision
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.nodes.actions import Fill, NodeAction, action_for, record_actions
-from autoscaler_adapter.core.nodes.node import NodeIndex
-from autoscaler_adapter.core.nodes.registration import record_registration, registration_changes
+from autoscaler_adapter.core.nodes.node import Node, NodeIndex
+from autoscaler_adapter.core.nodes.registration import record_registration
+from autoscaler_adapter.core.requests.identity import Identity, identify, plainly_in
+from autoscaler_adapter.core.requests.sightings import pools_to_update, record_node
 from autoscaler_adapter.kube.client import KubeError, connect
 from autoscaler_adapter.kube.nodes import Nodes
 from autoscaler_adapter.reconcile.waiting import wait_for
@@ -86,21 +88,31 @@ class NodeController:
                 self._report(next((error for _, error in self._retries.values() if error), None))
             # However busy the cluster is, these rounds take a small share of a core.
             await asyncio.sleep(min(_LEAST_REST + 10 * (time.thread_time() - began), 5))
-            waits = (retry.not_before - time.time() for retry, _ in self._retries.values())
-            await wait_for(self._woken, min([_IDLE_ROUND, *waits]))
+            waits = (retry.not_before - time.monotonic() for retry, _ in self._retries.values())
+            joins = (spec.timeouts.join / 2 for spec in self._specs().values())
+            await wait_for(self._woken, min([_IDLE_ROUND, *waits, *joins]))
 
     async def _act(self, nodes: Nodes, lease: Lease) -> None:
         pools = self._store.pools.values()
         index = NodeIndex(list(nodes.by_name.values()))
+        holders = {held: [pool] for pool in pools for held in pool.machines.by_provider_id}
         per_turn = max(1, _LOOKUPS_PER_TURN // (len(pools) + 1))
         retries = {}
-        for count, seen in enumerate(index.unclaimed(pools)):
+        unclear = (
+            node
+            for node in index.nodes
+            if not plainly_in(holders.get(node.provider_id, ()), node.provider_id, node.name)
+        )
+        for count, seen in enumerate(unclear):
             if count % per_turn == 0:
                 await asyncio.sleep(0)
             # Nothing is awaited between this decision and its request.
-            node, now = nodes.by_name.get(seen.name), time.time()
-            action = node and action_for(node, pools, self._specs(), index.provider_ids, now)
-            if not action:
+            if (node := nodes.by_name.get(seen.name)) is None:
+                continue
+            identity, now = identify(pools, node.ref, time.time()), time.monotonic()
+            action = action_for(node, identity, self._specs(), index, time.time())
+            if action is None:
+                await self._remember(node, identity, lease)
                 continue
             retry, error = self._retries.get(action.node.uid, (NO_RETRY, None))
             if now >= retry.not_before and nodes.current:
@@ -135,16 +147,21 @@ class NodeController:
                 return
             del self._unrecorded[pool]
 
+    async def _remember(self, node: Node, identity: Identity, lease: Lease) -> None:
+        record = partial(record_node, identity=identity, node=node.ref, ready=node.ready)
+        for pool in pools_to_update(identity, node.ref, time.time(), node.ready):
+            await self._write(pool, record, lease)
+
     async def _check_registration(self, nodes: Nodes, lease: Lease) -> None:
         index = NodeIndex(list(nodes.by_name.values()))
-        for name in list(self._specs()):
+        for name, spec in list(self._specs().items()):
             await asyncio.sleep(0)
-            wrong = registration_changes(self._store.pool(name), index, time.time())
-            if any(not machine.unregistered for machine in wrong):
-                await nodes.probe()
+            if record_registration(self._store.pool(name), time.time(), spec=spec, index=index):
+                await nodes.probe()  # a frozen API server must not pass for missing Nodes
                 index = NodeIndex(list(nodes.by_name.values()))
-            if wrong and nodes.current:
-                await self._write(name, partial(record_registration, index=index), lease)
+                if nodes.current:
+                    record = partial(record_registration, spec=spec, index=index)
+                    await self._write(name, record, lease)
 
     async def _write(self, pool: str, decision: Decision, lease: Lease) -> bool:
         with suppress(UnavailableError, LeaseLostError):

@@ -4,6 +4,7 @@ It awaits nothing but its store and its driver. So the pool worker, the conforma
 run and the state machine in the tests all run this code, each with a store of its own.
 """
 
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
@@ -16,13 +17,25 @@ from autoscaler_adapter.core.model.limits import MACHINES_PER_WRITE
 from autoscaler_adapter.core.model.listing import Listing
 from autoscaler_adapter.core.model.pool import Decision, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.sync.clock import Instant, pull_back
 from autoscaler_adapter.core.sync.observe import Owner, listing_failed, observe
-from autoscaler_adapter.core.sync.plan import Call, Progress, call_begun, call_ended, due_calls
+from autoscaler_adapter.core.sync.plan import (
+    Call,
+    Progress,
+    call_begun,
+    call_ended,
+    due_calls,
+    listing_due_at,
+)
 from autoscaler_adapter.core.sync.review import announce, announce_corruption, review
 from autoscaler_adapter.drivers import DriverError
 from autoscaler_adapter.store import LeaseLostError
 
 _NOT_STORED = (UnavailableError, LeaseLostError)
+
+
+def system_clock() -> Instant:
+    return Instant(time.time(), time.monotonic())
 
 
 class PoolStore(Protocol):
@@ -39,19 +52,31 @@ class PoolStore(Protocol):
 
 class ReconcileSequence:
     def __init__(
-        self, spec: PoolSpec, interval: float, store: PoolStore, clock: Callable[[], float]
+        self,
+        spec: PoolSpec,
+        interval: float,
+        store: PoolStore,
+        clock: Callable[[], Instant] = system_clock,
     ) -> None:
         self.spec, self.interval = spec, interval
         self.progress = Progress()
         self._store, self._clock = store, clock
         self._stamps = store.pool.stamps
         self._resets = 0
+        self._last_time = clock()
         self._corruption_announced = ""
 
     def distrust_listings(self) -> None:
         """Make no call on the strength of a listing that has begun by now."""
         self.progress = replace(self.progress, listing=None)
         self._resets += 1
+
+    def now(self) -> Instant:
+        now = self._clock()
+        if now.stepped_since(self._last_time):
+            self.distrust_listings()  # their times no longer compare with those that are stored
+        self._last_time = now
+        return now
 
     def pool(self) -> Pool:
         pool, last_seen = self._store.pool, self._stamps[:1]
@@ -62,16 +87,22 @@ class ReconcileSequence:
         return pool
 
     def due_calls(self, slots: int) -> list[Call]:
-        return due_calls(self.pool(), self.spec, self.progress, self._clock(), slots)
+        pool, now = self.pool(), self.now()
+        return due_calls(pool, self.spec, self.progress, now, slots)
 
     def start_calls(self, slots: int) -> list[Call]:
         """The calls that are due. Each counts as in flight until `call` has made it."""
         calls = self.due_calls(slots)
-        self.progress = self.progress.begun(calls)
+        self.progress = self.progress.begun(calls, self._last_time.monotonic)
         return calls
 
+    def listing_due_at(self) -> float:
+        """In monotonic time."""
+        pool, now = self.pool(), self.now()
+        return listing_due_at(pool, self.spec, self.progress, now, self.interval)
+
     async def list(self, ask_driver: Callable[[], Awaitable[Listing]]) -> None:
-        resets = self._resets
+        begun, resets = self.now(), self._resets
         try:
             listing = await ask_driver()
         except DriverError as error:
@@ -79,15 +110,19 @@ class ReconcileSequence:
             with suppress(*_NOT_STORED):
                 await self._write(partial(listing_failed, fault=error.fault))
             return
-        await self.observe(listing)
+        if not self.now().stepped_since(begun):
+            await self.observe(listing, begun)
         if resets != self._resets:
             self.distrust_listings()
 
-    async def observe(self, listing: Listing) -> None:
+    async def observe(self, listing: Listing, begun: Instant) -> None:
+        # Only a start, a reload, a restore or a step of the clock can upset settled machines.
+        recheck = self.progress.listing is None
         try:
+            fix_times = partial(pull_back, everything=recheck)
+            while not self.pool().paused(self.spec) and fix_times(self.pool(), self.now().wall):
+                await self._write(fix_times)
             async with self._store.owners() as owner:
-                # Two pools come to hold one id only by a start, a reload or a restore.
-                recheck = self.progress.listing is None
                 decision = partial(
                     observe, spec=self.spec, listing=listing, owner=owner, recheck=recheck
                 )
@@ -97,8 +132,8 @@ class ReconcileSequence:
         except _NOT_STORED:
             self._not_listed()
         else:
-            pool = self.pool()
-            self.progress = self.progress.listed(listing, pool, self._clock())
+            pool, now = self.pool(), self._clock().monotonic
+            self.progress = self.progress.listed(listing, pool, begun.monotonic, now)
 
     async def call(self, send: Callable[[Call], Awaitable[None]], call: Call) -> None:
         failed, wait = True, 0.0
@@ -118,7 +153,9 @@ class ReconcileSequence:
         except _NOT_STORED:
             pass  # the outcome is not stored, so the call is still due
         finally:
-            self.progress = self.progress.ended(call, self._clock(), failed=failed, wait=wait)
+            self.progress = self.progress.ended(
+                call, self._clock().monotonic, failed=failed, wait=wait
+            )
 
     async def review(self) -> None:
         """Do what time or the config calls for. If it is not stored, the next listing does it."""
@@ -129,12 +166,18 @@ class ReconcileSequence:
             self._corruption_announced = cause
 
     def _not_listed(self, wait: float = 0.0) -> None:
-        self.progress = self.progress.not_listed(self._clock(), self.interval, wait)
+        self.progress = self.progress.not_listed(self._clock().monotonic, self.interval, wait)
 
     async def _write(self, *decisions: Decision) -> Verdict:
         """What follows from a change goes in the same transaction."""
         return await self._store.write(
             *decisions,
-            lambda pool, now: review(pool, now, spec=self.spec, busy=self.progress.busy),
+            lambda pool, now: review(
+                pool,
+                now,
+                spec=self.spec,
+                busy=self.progress.busy,
+                unlistable=self.progress.list_retry.failures > 0,
+            ),
             lambda pool, now: announce(pool, now, spec=self.spec),
         )

@@ -12,7 +12,7 @@ from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.history import Verdict
 from autoscaler_adapter.core.model.pool import Decision, Pool
 from autoscaler_adapter.core.sync.observe import Owner, listing_failed
-from autoscaler_adapter.core.sync.plan import listing_due_at, retry_due_at
+from autoscaler_adapter.core.sync.plan import next_wake_at
 from autoscaler_adapter.drivers.runner import DriverRunner
 from autoscaler_adapter.reconcile.claims import Claims
 from autoscaler_adapter.reconcile.sequence import ReconcileSequence
@@ -56,7 +56,7 @@ class PoolWorker:
         self._name, self._store = store.name, store
         self._driver = DriverRunner(config, store.name)
         spec, interval = config.specs[store.name], config.reconcile.interval
-        self._sequence = ReconcileSequence(spec, interval, store, time.time)
+        self._sequence = ReconcileSequence(spec, interval, store)
         self._woken = asyncio.Event()
         self._listing = self._reviewing = False
         self._reviewed: object = None
@@ -78,8 +78,10 @@ class PoolWorker:
         try:
             async with asyncio.TaskGroup() as tasks:
                 while self._store.lease.remaining:
-                    wake_at = self._start_due_work(tasks, time.time())
-                    await wait_for(self._woken, min(wake_at - time.time(), self._sequence.interval))
+                    wake_at = self._start_due_work(tasks)
+                    await wait_for(
+                        self._woken, min(wake_at - time.monotonic(), self._sequence.interval)
+                    )
         except Exception:
             # A bug that this pool's state sets off stops it alone, until the leader restarts it.
             log.exception("a pool's worker crashed, and will be restarted", pool=self._name)
@@ -88,22 +90,23 @@ class PoolWorker:
         finally:
             await self._driver.aclose()
 
-    def _start_due_work(self, tasks: asyncio.TaskGroup, now: float) -> float:
-        """Returns when more will be due. Nothing here waits, so no step holds up another."""
+    def _start_due_work(self, tasks: asyncio.TaskGroup) -> float:
+        """Returns when more is due, in monotonic time. No step waits for another."""
         sequence = self._sequence
         for call in sequence.start_calls(self._driver.concurrency):
             tasks.create_task(sequence.call(self._driver.send, call)).add_done_callback(self.wake)
 
-        pool = sequence.pool()
-        wake_at = retry_due_at(pool, sequence.progress, now)
+        pool, now = sequence.pool(), sequence.now()
+        wake_at = next_wake_at(pool, sequence.spec, sequence.progress, now)
         state = pool.stamps, pool.corruption
-        if not self._reviewing and (state != self._reviewed or now >= self._review_at):
+        if not self._reviewing and (state != self._reviewed or now.monotonic >= self._review_at):
             self._reviewing, self._reviewed, self._review_at = True, state, wake_at
             tasks.create_task(self._review()).add_done_callback(self.wake)
+        self._review_at = min(self._review_at, wake_at)
 
         if not self._listing:
-            list_at = listing_due_at(pool, sequence.spec, sequence.progress, now, sequence.interval)
-            if list_at > now:
+            list_at = sequence.listing_due_at()
+            if list_at > now.monotonic:
                 return min(wake_at, list_at)
             self._listing = True
             tasks.create_task(self._list()).add_done_callback(self.wake)

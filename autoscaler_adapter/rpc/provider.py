@@ -12,8 +12,11 @@ from google.protobuf.any_pb2 import Any as AnyMessage
 from autoscaler_adapter._pb import externalgrpc_pb2 as pb
 from autoscaler_adapter.core.model.errors import AdapterError, Code, RefusedError
 from autoscaler_adapter.core.model.limits import MAX_RECORDS
-from autoscaler_adapter.core.model.pool import Change
-from autoscaler_adapter.core.requests import identity, pricing, scaling
+from autoscaler_adapter.core.model.pool import Change, Decision
+from autoscaler_adapter.core.requests import pricing, scaling
+from autoscaler_adapter.core.requests.deleting import delete_nodes
+from autoscaler_adapter.core.requests.identity import UNREGISTERED, identify, plainly_in
+from autoscaler_adapter.core.requests.sightings import pools_to_update, record_node
 from autoscaler_adapter.rpc import wire
 from autoscaler_adapter.rpc.access import Access, Context
 from autoscaler_adapter.rpc.reply_cache import ReplyCache
@@ -33,10 +36,14 @@ class Provider:
         self._replies = replies
         self._store = store
         self._refreshed = refreshed
-        self._sightings: dict[str, asyncio.Task[None]] = {}
+        self._sightings: dict[tuple[str, str], asyncio.Task[None]] = {}  # by pool and Node
+        self._unregistered: set[str] = set()  # ids without a Node in the autoscaler's current loop
 
     async def Refresh(self, request: pb.RefreshRequest, context: Context) -> bytes:
-        await self._store.refresh(_time_left(context))
+        self._unregistered = set()
+        # A replica that is cut off fails fast, so that the autoscaler soon dials another.
+        timeout = _time_left(context)
+        await self._store.refresh(timeout if self._store.in_touch else min(timeout, 1))
         self._refreshed()
         return _EMPTY
 
@@ -50,20 +57,23 @@ class Provider:
     async def NodeGroupForNode(
         self, request: pb.NodeGroupForNodeRequest, context: Context
     ) -> bytes:
-        node = request.node
-        provider_id = node.providerID
-        found = identity.locate(self._replies.pools().values(), provider_id, node.name)
-        if found is None:
+        pools = self._replies.pools().values()
+        if pool := plainly_in(pools, request.node.providerID, request.node.name):
+            return self._replies.get(pool.name).group_reply
+        node, now = wire.node_ref(request.node), time.time()
+        identity = identify(pools, node, now)
+        if not identity.machines:
             return _NO_GROUP
-        pool, machine = found
-        if machine.sighting or not provider_id or provider_id != machine.provider_id:
-            ref = wire.node_ref(node)
-            if (
-                not pool.corruption
-                and identity.sighting_after(machine, ref, time.time()) != machine.sighting
-            ):
-                self._record_sighting(pool.name, ref, self._caller(context))
-        return self._replies.get(pool.name).group_reply
+        if node.placeholder == UNREGISTERED:
+            self._unregistered.add(node.provider_id)
+        elif not node.placeholder:
+            self._unregistered.discard(node.provider_id)
+        for name in pools_to_update(identity, node, now):
+            record = partial(record_node, identity=identity, node=node)
+            self._write_later((name, node.name), record, self._caller(context))
+        # Also for a dead Node whose id has moved on: the autoscaler stalls if a listed id's only
+        # Node is in no pool.
+        return self._replies.get(identity.machines[0][0].name).group_reply
 
     async def NodeGroupTargetSize(
         self, request: pb.NodeGroupTargetSizeRequest, context: Context
@@ -89,8 +99,9 @@ class Provider:
         if len(request.nodes) > MAX_RECORDS:
             message = f"a pool has at most {MAX_RECORDS} machines"
             raise RefusedError(Code.INVALID_ARGUMENT, message, "name each node once")
-        chosen = [wire.node_ref(node) for node in request.nodes]
-        return await self._write(request.id, context, scaling.delete_nodes, nodes=chosen)
+        nodes = [wire.node_ref(node) for node in request.nodes]
+        known = {"pools": self._store.pools.values(), "unregistered": self._unregistered}
+        return await self._write(request.id, context, delete_nodes, nodes=nodes, **known)
 
     async def NodeGroupTemplateNodeInfo(
         self, request: pb.NodeGroupTemplateNodeInfoRequest, context: Context
@@ -119,10 +130,9 @@ class Provider:
         self, request: pb.PricingNodePriceRequest, context: Context
     ) -> bytes:
         node = wire.node_ref(request.node)
-        found = identity.locate(self._replies.pools().values(), node.provider_id, node.name)
-        pool = (
-            found[0].name if found else pricing.template_pool(node.name, self._replies.config.specs)
-        )
+        found = identify(self._replies.pools().values(), node, time.time()).machines
+        specs = self._replies.config.specs
+        pool = found[0][0].name if found else pricing.template_pool(node.name, specs)
         if pool is None:
             raise RefusedError(
                 Code.NOT_FOUND, f"node {str(node)!r} is in no pool, so it has no price"
@@ -140,20 +150,18 @@ class Provider:
         await self._store.write(pool, decision, actor=actor, timeout=timeout)
         return _EMPTY
 
-    def _record_sighting(self, pool: str, node: identity.NodeRef, actor: str) -> None:
-        """In the background, since a read waits for nothing. A later delete queues behind it."""
+    def _write_later(self, key: tuple[str, str], decision: Decision, actor: str) -> None:
+        """A read waits for nothing. A delete that follows it queues behind this write."""
 
-        async def record() -> None:
+        async def write() -> None:
             try:
                 with suppress(AdapterError):  # the next loop's call tries again
-                    await self._store.write(
-                        pool, partial(identity.record_sighting, node=node), actor=actor
-                    )
+                    await self._store.write(key[0], decision, actor=actor)
             finally:
-                del self._sightings[node.name]
+                del self._sightings[key]
 
-        if node.name not in self._sightings:
-            self._sightings[node.name] = asyncio.create_task(record())
+        if key not in self._sightings:
+            self._sightings[key] = asyncio.create_task(write())
 
 
 def _time_left(context: Context) -> float:

@@ -4,7 +4,7 @@ from autoscaler_adapter._pb import externalgrpc_pb2 as pb
 from autoscaler_adapter._pb import kubernetes_pb2 as k8s
 from autoscaler_adapter.core.model.errors import Code, RefusedError
 from autoscaler_adapter.core.model.spec import Options, PoolSpec
-from autoscaler_adapter.core.requests.identity import NodeRef
+from autoscaler_adapter.core.requests.identity import ZERO_OR_MAX, NodeRef
 from autoscaler_adapter.core.requests.pricing import TEMPLATE_PREFIX, Resources
 from autoscaler_adapter.util.text import clip
 
@@ -15,7 +15,9 @@ MAX_CONTAINERS = 1_000
 
 
 def node_ref(node: pb.ExternalGrpcNode) -> NodeRef:
-    texts = node.providerID, node.name, node.annotations.get(_FAKE_NODE_REASON, "")
+    reason = node.annotations.get(_FAKE_NODE_REASON)
+    # The placeholders with which the autoscaler empties a zero-or-max pool have an empty reason.
+    texts = node.providerID, node.name, "" if reason is None else reason or ZERO_OR_MAX
     return NodeRef(*(clip(text, _LONGEST_REFERENCE) for text in texts))
 
 

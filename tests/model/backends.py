@@ -15,10 +15,12 @@ class Server:
     name: str
     state: State = State.CREATING
     incarnation: str = ""
+    number: int | None = None  # its id, where that is not its name
+    stuck: bool = False  # it never finishes booting or shutting down
 
     @property
     def provider_id(self):
-        return f"id://{self.name}"
+        return f"id://{self.name if self.number is None else self.number}"
 
     def listed(self):
         return Listed(self.name, self.state, self.provider_id, incarnation=self.incarnation)
@@ -27,7 +29,8 @@ class Server:
 class Machines:
     """Makes machines under our names."""
 
-    def __init__(self):
+    def __init__(self, reuses_numbers=False):
+        self.reuses_numbers = reuses_numbers
         self.servers = {}
         self.destroyed = []
         self.serial = count()
@@ -38,11 +41,19 @@ class Machines:
     def listing(self, begun_at):
         return Listing(begun_at, [server.listed() for server in self.servers.values()])
 
-    def perform(self, call):
+    def perform(self, call, at_once=False):
+        """A delete goes by the id if it has one, unless it is late, when no id is safe."""
+        by_id = {server.provider_id: server for server in self.servers.values() if at_once}
         if call.verb is Verb.CREATE:
-            self.servers.setdefault(call.name, Server(call.name))
-        elif server := self.servers.get(call.name):
+            self.add(call.name, State.CREATING)
+        elif server := by_id.get(call.provider_id) or self.servers.get(call.name):
             self.destroy(server)
+
+    def add(self, name, state):
+        taken = {server.number for server in self.servers.values()}
+        lowest = next(number for number in count(100) if number not in taken)
+        server = Server(name, state, number=lowest if self.reuses_numbers else None)
+        self.servers.setdefault(name, server)
 
     def destroy(self, server):
         if server.state is not State.DELETING:
@@ -52,16 +63,24 @@ class Machines:
     def work(self, now):
         """What the backend does by itself, given time."""
         for server in list(self.servers.values()):
+            if server.stuck:
+                continue
             if server.state is State.CREATING:
                 server.state = State.RUNNING
             elif server.state is State.DELETING:
                 del self.servers[server.name]
 
     def add_stranger(self):
-        name = f"stranger-{next(self.serial)}"
-        self.servers[name] = Server(name, State.RUNNING)
+        self.add(f"Stranger-{next(self.serial)}", State.RUNNING)
+
+    def lose_young_launches(self):
+        for server in self.alive():
+            if server.state is State.CREATING:
+                del self.servers[server.name]
 
     def heal(self):
+        for server in self.servers.values():
+            server.stuck = False
         for server in self.alive():
             server.state = State.RUNNING
 
@@ -92,7 +111,7 @@ class Group(Machines):
         )
         return Listing(begun_at, members, group)
 
-    def perform(self, call):
+    def perform(self, call, at_once=True):
         if call.verb is Verb.RESIZE:
             lowered, self.size = call.write.size < self.size, call.write.size
             for server in self.surplus() if lowered else ():
@@ -144,6 +163,11 @@ class ReusingGroup(Group):
     """Gives a new member the lowest free name, and lowers its size when a launch fails."""
 
     reuses_ids = gives_up = True
+
+    def forget_removals(self):
+        for server in self.servers.values():
+            if server.state is State.DELETING and server in self.destroyed:
+                server.state = State.RUNNING
 
     def launch(self):
         name = next(f"member-{n}" for n in count() if f"member-{n}" not in self.servers)

@@ -5,6 +5,7 @@ It drives the reconcile sequence that `serve` runs, with its steps in any order 
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -14,13 +15,22 @@ from autoscaler_adapter.core.model.index import MachineIndex
 from autoscaler_adapter.core.model.listing import State
 from autoscaler_adapter.core.model.machine import Phase
 from autoscaler_adapter.core.model.pool import Pool
-from autoscaler_adapter.core.requests.identity import locate
+from autoscaler_adapter.core.requests.identity import (
+    CREATE_ERROR,
+    UNREGISTERED,
+    ZERO_OR_MAX,
+    NodeRef,
+)
+from autoscaler_adapter.core.requests.operator import remove
 from autoscaler_adapter.core.sync.plan import Call
 from tests.model.backends import Group, Machines, ReusingGroup
+from tests.model.cluster import KUBELETS, Cluster
 from tests.support.stored import checksum
 from tests.support.story import Story
 
+SKEW = 61
 picks = st.integers(0, 30)
+kubelets = st.sampled_from(["plain", *KUBELETS])
 
 
 def pick(items, index):
@@ -34,15 +44,18 @@ class Flight:
 
 
 class World(RuleBasedStateMachine):
-    def begin(self, backend, existing):
-        self.backend = backend
+    def begin(self, backend, existing, kubelet):
+        self.backend, self.cluster = backend, Cluster(kubelet)
         for _ in range(existing):
             backend.add_stranger()
         self.story = Story(max=8)
         backend.work(self.story.now)
         self.story.pool = Pool("pool")
         self.story.crash()
-        self.requested = set()
+        self.story.slots = 3
+        self.requested = set()  # the servers that a request was meant for
+        self.waiting_since = {}
+        self.listed_at = 0
         self.cache = []  # every instance that the autoscaler has ever been shown
         self.flights, self.orphans, self.backups = [], [], []
         self.listing = None
@@ -72,19 +85,50 @@ class World(RuleBasedStateMachine):
             self.story.reconcile()
             assert self.story.count < before, "an OK that changes nothing freezes the autoscaler"
 
+    @rule()
+    def look_at_the_nodes(self):
+        """The autoscaler does this in every loop, before it deletes anything."""
+        for node in self.cluster.nodes.values():
+            self.story.sees(node.provider_id, node.name)
+
+    @precondition(lambda self: self.cluster.nodes)
+    @rule(index=picks)
+    def scale_down(self, index):
+        self.delete_node(pick([*self.cluster.nodes.values()], index))
+
+    @rule()
+    def delete_the_dead_nodes_again(self):
+        for node in list(self.cluster.nodes.values()):
+            if node.server not in self.backend.alive():
+                self.delete_node(node)
+
+    def delete_node(self, node):
+        self.look_at_the_nodes()
+        self.requested.add(node.server)
+        self.scale(self.story.delete, NodeRef(node.provider_id, node.name))
+
     @precondition(lambda self: self.cache)
     @rule(index=picks)
     def delete_from_a_stale_cache(self, index):
         instance_id, reason = pick(self.cache[::-1], index)
-        self.delete(instance_id, reason)
+        if reason == CREATE_ERROR or not self.cluster.has_id(instance_id):
+            self.delete_undrained([instance_id], reason)
 
-    def delete(self, instance_id, reason):
-        found = locate([self.story.pool], instance_id, instance_id)
-        if self.scale(self.story.delete, instance_id, reason=reason):
-            machine = found[1]
-            undrained = reason == "create-error" or instance_id.startswith("pending://")
-            assert not (undrained and machine.phase is Phase.RUNNING)
-            self.requested.add((machine.node_name, machine.incarnation))
+    @rule()
+    def sweep_a_zero_or_max_pool(self):
+        self.delete_undrained(list(self.story.instances), ZERO_OR_MAX)
+
+    def delete_undrained(self, ids, reason):
+        self.look_at_the_nodes()
+        steps = self.scale(self.story.delete, *ids, reason=reason)
+        for machine in steps[0].change.put if steps else ():
+            server = self.server_of(machine)
+            assert not self.cluster.has_node(server), "it was deleted with pods on it"
+            self.requested |= {server, machine.name}
+
+    def server_of(self, machine):
+        server = self.backend.servers.get(machine.node_name)
+        return server if server and machine.incarnation == server.incarnation else None
 
     # The reconciler
 
@@ -93,12 +137,13 @@ class World(RuleBasedStateMachine):
         story = self.story
         for call in story.begin():
             assert not story.pool.paused(story.spec)
+            assert not call.write or story.monotonic - self.listed_at < 2, "its listing is old"
             self.flights.append(Flight(call))
 
-    def land(self, flight):
+    def land(self, flight, at_once=False):
         if not flight.landed:
             flight.landed = True
-            self.backend.perform(flight.call)
+            self.backend.perform(flight.call, at_once)
 
     @precondition(lambda self: self.flights or self.orphans)
     @rule(index=picks)
@@ -127,9 +172,15 @@ class World(RuleBasedStateMachine):
     @rule()
     def a_listing_ends(self):
         listing, self.listing = self.listing, None
-        self.story.observe(listing)
-        known = {machine.node_name for machine in self.story.pool.machines}
-        assert {m.name for m in listing.machines if m.state is not State.DELETING} <= known
+        story = self.story
+        story.observe(listing)
+        self.listed_at = story.monotonic
+        if story.sequence.progress.listing is None:
+            return  # the clock has stepped meanwhile
+        known = {machine.node_name for machine in story.pool.machines}
+        if "ProviderIDConflict" not in story.conditions:
+            assert {m.name for m in listing.machines if m.state is not State.DELETING} <= known
+        self.a_request_fails_on_time(story.monotonic - (story.now - listing.begun_at))
 
     @rule()
     def list_now(self):
@@ -139,7 +190,10 @@ class World(RuleBasedStateMachine):
     @rule()
     def one_good_pass(self):
         self.list_now()
+        earlier = len(self.flights)
         self.begin_calls()
+        for flight in self.flights[earlier:]:
+            self.land(flight, at_once=True)
         while self.flights:
             self.a_call_ends(0, None)
 
@@ -152,6 +206,45 @@ class World(RuleBasedStateMachine):
             self.the_backend_works()
         self.list_now()
         self.clear_up()
+        self.kubelets_register()
+
+    @precondition(lambda self: self.cluster.nodes)
+    @rule(index=picks, seconds=st.sampled_from([0, 11 * 60, 25 * 3600]))
+    def a_new_machine_follows_one_that_left_its_node_behind(self, index, seconds):
+        self.scale_down(index)
+        self.a_whole_scale_up(1)
+        self.a_whole_scale_up(1)
+        self.time_passes(seconds)
+        self.delete_the_dead_nodes_again()
+        self.one_good_pass()
+
+    @rule()
+    def every_call_fails_for_a_long_time(self):
+        self.increase(1)
+        for _ in range(4):
+            self.list_now()
+            World.begin_calls(self)
+            while self.flights:
+                self.a_call_ends(0, ErrorKind.BUSY)
+            self.time_passes(5 * 60)
+        self.list_now()
+
+    @rule()
+    def launches_die_young_for_a_long_time(self):
+        story = self.story
+        self.list_now()
+        if not story.converged or not self.scale(story.increase, 1):
+            return
+        for _ in range(10):
+            self.one_good_pass()
+            self.the_backend_works()
+            self.list_now()
+            self.backend.lose_young_launches()
+            if not story.names(Phase.CREATING) + story.names(Phase.REQUESTED):
+                return
+            self.time_passes(100)
+        self.list_now()
+        assert story.conditions
 
     @rule()
     def a_listing_fails(self):
@@ -171,6 +264,31 @@ class World(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([2, 31, 61, 16 * 60]))
     def time_passes(self, seconds):
         self.story.after(seconds).reconcile()
+
+    @rule(seconds=st.sampled_from([-3600, -30, 3600]))
+    def the_clock_steps(self, seconds):
+        self.story.step_clock(seconds)
+        self.waiting_since = None  # each wait starts again, with the next listing
+
+    @rule()
+    def kubelets_register(self):
+        """Only for machines that the adapter knows: it cannot tell whose Node any other is."""
+        for machine in self.story.pool.machines:
+            if machine.wanted and (server := self.server_of(machine)):
+                self.cluster.join(server)
+
+    @rule()
+    def dead_nodes_are_deleted(self):
+        self.cluster.delete_dead(self.backend.alive())
+
+    @rule()
+    def young_launches_are_lost(self):
+        self.backend.lose_young_launches()
+
+    @precondition(lambda self: self.backend.servers)
+    @rule(index=picks)
+    def a_machine_hangs(self, index):
+        pick([*self.backend.servers.values()], index).stuck = True
 
     @rule()
     def the_backend_works(self):
@@ -199,6 +317,9 @@ class World(RuleBasedStateMachine):
     @rule(index=picks)
     def the_database_is_lost_or_restored(self, index):
         self.story.pool = pick([Pool("pool"), *self.backups], index)
+        self.waiting_since = None
+        # Without the records, only a name that we gave tells a dead Node from its successor's.
+        self.cluster.delete_dead(self.backend.alive(), lambda node: node.name.startswith("pool-"))
 
     # The rules
 
@@ -208,6 +329,7 @@ class World(RuleBasedStateMachine):
         self.the_target_is_the_instances_and_every_id_works()
         self.only_requested_deletions_happen()
         self.a_failure_is_visible()
+        self.no_wait_is_silent()
 
     def state_and_checksum_agree(self):
         machines = list(self.story.pool.machines)
@@ -220,9 +342,9 @@ class World(RuleBasedStateMachine):
     def the_target_is_the_instances_and_every_id_works(self):
         story, instances = self.story, self.story.instances
         assert story.count == sum(phase != "deleting" for phase, _ in instances.values())
-        for instance_id, (phase, error) in instances.items():
-            assert locate([story.pool], instance_id, "")
-            reason = "create-error" if error else "" if phase == "running" else "unregistered"
+        for instance_id, (_, error) in instances.items():
+            assert story.locate(instance_id)
+            reason = CREATE_ERROR if error else UNREGISTERED
             if (instance_id, reason) not in self.cache:
                 self.cache.append((instance_id, reason))
                 before = story.pool
@@ -233,7 +355,31 @@ class World(RuleBasedStateMachine):
                 story.pool = before
 
     def only_requested_deletions_happen(self):
-        assert {(s.name, s.incarnation) for s in self.backend.destroyed} <= self.requested
+        for server in self.backend.destroyed:
+            assert {server, server.name} & self.requested, f"{server} was not meant"
+
+    def waits(self, at):
+        """Each machine that is not running, or not gone, with how long that has lasted."""
+        story = self.story
+        waiting = {(m.name, m.wanted): m for m in story.pool.machines if m.phase != "running"}
+        since = self.waiting_since or {}
+        self.waiting_since = {key: since.get(key, story.monotonic) for key in waiting}
+        return [(machine, at - self.waiting_since[key]) for key, machine in waiting.items()]
+
+    def no_wait_is_silent(self):
+        story, timeouts = self.story, self.story.spec.timeouts
+        assert story.sequence.listing_due_at() <= story.monotonic + 11, "it lists too rarely"
+        if self.waiting_since is not None:
+            for machine, waited in self.waits(story.monotonic):
+                limit = timeouts.create if machine.wanted else timeouts.delete
+                assert waited < limit + SKEW or story.conditions, f"{machine} waits in silence"
+
+    def a_request_fails_on_time(self, listed_at):
+        story = self.story
+        for machine, waited in self.waits(listed_at):
+            overdue = machine.wanted and waited > story.spec.timeouts.create + SKEW
+            if overdue and not story.pool.paused(story.spec) and not machine.may_hold_pods:
+                assert story.instances[story.id_of(machine.name)][1], f"{machine} never fails"
 
     def a_failure_is_visible(self):
         story = self.story
@@ -254,6 +400,7 @@ class World(RuleBasedStateMachine):
         for orphan in self.orphans:
             self.land(orphan)
         story.configure(paused=False)
+        self.cluster.nodes.clear()
         calm = 0
         for _ in range(40):
             self.backend.heal()
@@ -276,18 +423,22 @@ class World(RuleBasedStateMachine):
     def clear_up(self):
         for instance_id, (_, error) in self.story.instances.items():
             if error:
-                self.delete(instance_id, "create-error")
+                self.delete_undrained([instance_id], CREATE_ERROR)
         if "MassLoss" in self.story.conditions:
             self.story.configure(min=0)
             for machine in list(self.story.pool.machines):
                 if machine.missing_since:
-                    self.delete(machine.provider_id or self.story.id_of(machine.name), "")
+                    self.requested |= {self.server_of(machine), machine.name}
+                    removal = partial(
+                        remove, spec=self.story.spec, names=[machine.name], force=True
+                    )
+                    self.scale(self.story.apply, removal)
 
 
 class MachineWorld(World):
-    @initialize(existing=st.integers(0, 5))
-    def start(self, existing):
-        self.begin(Machines(), existing)
+    @initialize(reuses_ids=st.booleans(), existing=st.integers(0, 5), kubelet=kubelets)
+    def start(self, reuses_ids, existing, kubelet):
+        self.begin(Machines(reuses_ids), existing, kubelet)
 
 
 class GroupWorld(World):
@@ -297,9 +448,15 @@ class GroupWorld(World):
         kind=st.sampled_from([Group, ReusingGroup]),
         protected=st.booleans(),
         existing=st.integers(0, 5),
+        kubelet=kubelets,
     )
-    def start(self, kind, protected, existing):
-        self.begin(kind(protected), existing)
+    def start(self, kind, protected, existing, kubelet):
+        self.begin(kind(protected), existing, kubelet)
+
+    @precondition(lambda self: self.backend.reuses_ids)
+    @rule()
+    def the_backend_forgets_our_removals(self):
+        self.backend.forget_removals()
 
     @rule(arrives=st.booleans())
     def begin_calls(self, arrives=True):

@@ -11,7 +11,10 @@ from autoscaler_adapter.core.model.machine import Phase, instance_id
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.requests import replies, scaling
-from autoscaler_adapter.core.requests.identity import NodeRef
+from autoscaler_adapter.core.requests.deleting import delete_nodes
+from autoscaler_adapter.core.requests.identity import NodeRef, identify
+from autoscaler_adapter.core.requests.sightings import record_node
+from autoscaler_adapter.core.sync.clock import Instant
 from autoscaler_adapter.drivers import DriverError
 from autoscaler_adapter.reconcile.memory import MemoryStore, advance
 from autoscaler_adapter.reconcile.sequence import ReconcileSequence
@@ -33,7 +36,7 @@ def driver(*_):
 class Story:
     def __init__(self, *existing, min=0, max=10, **group):  # noqa: A002 - the config's words
         """Start from a first listing of `existing`. Other keywords make it a group's listing."""
-        self.now = 1000.0
+        self.now, self.monotonic, self.slots = 1000.0, 50.0, 10
         self.elsewhere = {}
         self.group = group
         self.store = MemoryStore(Pool("pool"), self.tick, self.elsewhere.get)
@@ -41,7 +44,9 @@ class Story:
         self.lists(*existing)
 
     def start(self, spec):
-        self.sequence = ReconcileSequence(spec, 10, self.store, lambda: self.now)
+        self.sequence = ReconcileSequence(
+            spec, 10, self.store, lambda: Instant(self.now, self.monotonic)
+        )
         self.waiting = {}  # the steps that wait for the driver
 
     def crash(self):
@@ -63,6 +68,11 @@ class Story:
         return self.after(0.01).now
 
     def after(self, seconds):
+        self.now += seconds
+        self.monotonic += seconds
+        return self
+
+    def step_clock(self, seconds):
         self.now += seconds
         return self
 
@@ -90,9 +100,19 @@ class Story:
     def decrease(self, delta):
         self.apply(partial(scaling.decrease, spec=self.spec, delta=delta))
 
-    def delete(self, *ids, reason=""):
+    def delete(self, *ids, reason="", **known):
         nodes = [i if isinstance(i, NodeRef) else NodeRef(i, i, reason) for i in ids]
-        return self.apply(partial(scaling.delete_nodes, spec=self.spec, nodes=nodes))
+        return self.apply(partial(delete_nodes, spec=self.spec, nodes=nodes, **known))
+
+    def sees(self, provider_id, name, ready=False):
+        """As `NodeGroupForNode` does. Only the Node controller knows that a Node is `ready`."""
+        node = NodeRef(provider_id, name)
+        identity = identify([self.pool], node, self.now)
+        return self.apply(partial(record_node, identity=identity, node=node, ready=ready))
+
+    def locate(self, provider_id, name=""):
+        found = identify([self.pool], NodeRef(provider_id, name), self.now).machines
+        return found[0][1] if found else None
 
     # The backend
 
@@ -119,10 +139,10 @@ class Story:
         return self.run(self.waiting.pop(self.begin_listing()), DriverError(kind, "no listing"))
 
     def due(self):
-        return self.sequence.due_calls(slots=10)
+        return self.sequence.due_calls(self.slots)
 
     def begin(self):
-        calls = self.sequence.start_calls(slots=10)
+        calls = self.sequence.start_calls(self.slots)
         for call in calls:
             self.waiting[call] = self.sequence.call(driver, call)
             advance(self.waiting[call])

@@ -1,13 +1,10 @@
 """When a machine driver is called, and what its failures lead to."""
 
-from functools import partial
-
 import pytest
 
 from autoscaler_adapter.core.model.errors import ErrorKind
 from autoscaler_adapter.core.model.listing import State
 from autoscaler_adapter.core.model.machine import Phase
-from autoscaler_adapter.core.requests.identity import NodeRef, record_sighting
 from autoscaler_adapter.core.sync.plan import Call, Verb
 from autoscaler_adapter.util.backoff import BACKEND_CALL, RAISE_TO_MIN
 from tests.support.story import Story, listed
@@ -74,7 +71,7 @@ def test_a_machine_whose_node_has_joined_does_not_fail_for_being_unlisted():
     story = Story()
     [name] = story.increase(1)
     story.call()
-    story.after(60).apply(partial(record_sighting, node=NodeRef("id://joined", name)))
+    story.after(60).sees("id://joined", name)
     story.after(14 * 60).lists()
     assert (story.names(Phase.FAILED), list(story.conditions)) == ([], ["ProviderIDMismatch"])
     story.after(60).lists()
@@ -88,7 +85,7 @@ def test_a_machine_whose_node_has_joined_does_not_fail_with_the_listing():
     story.begin()
     story.crash()
     story.listing_fails()
-    story.apply(partial(record_sighting, node=NodeRef("id://joined", name)))
+    story.sees("id://joined", name)
     story.after(61).listing_fails()
     assert story.names(Phase.FAILED) == []
 

@@ -5,7 +5,6 @@ import pytest
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault, RefusedError
 from autoscaler_adapter.core.model.listing import State
 from autoscaler_adapter.core.model.machine import Phase
-from autoscaler_adapter.core.requests.identity import locate
 from tests.support.story import Story, listed
 
 NO_HOSTS = Fault(ErrorKind.CAPACITY, "no hosts")
@@ -32,8 +31,8 @@ def test_new_members_fill_the_requests_and_are_found_by_the_backends_name():
     pending = story.id_of(story.names(Phase.REQUESTED)[0])
     story.lists("a", "b", "c")
     assert (story.names(Phase.RUNNING), story.converged) == (["a", "b", "c"], True)
-    assert locate([story.pool], pending, "")[1].backend_name in "bc"
-    assert locate([story.pool], "", "b")[1].provider_id == "id://b"
+    assert story.locate(pending, "").backend_name in "bc"
+    assert story.locate("", "b").provider_id == "id://b"
 
 
 @pytest.mark.parametrize(

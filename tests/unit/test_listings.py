@@ -98,14 +98,25 @@ def test_a_newcomer_takes_the_place_of_a_missing_machine_but_not_of_a_requested_
     assert (story.names(Phase.RUNNING), story.count) == (["x", "y"], 3)
 
 
-@pytest.mark.parametrize(("size", "vanish", "mass"), [(5, 3, True), (6, 3, False), (2, 2, False)])
-def test_nothing_is_replaced_when_most_of_a_pool_vanishes(size, vanish, mass):
+@pytest.mark.parametrize(
+    ("size", "vanish", "doubtful"), [(3, 3, True), (6, 4, False), (6, 3, False), (2, 2, False)]
+)
+def test_nothing_is_replaced_when_a_pool_vanishes_without_a_survivor(size, vanish, doubtful):
     names = [f"m{n}" for n in range(size)]
     story = Story(*names)
     story.lists(*names[vanish:])
     story.after(3600).lists(*names[vanish:])
-    assert ("MassLoss" in story.conditions) == mass
-    assert len(story.due()) == (0 if mass else vanish)
+    assert ("MassLoss" in story.conditions) == doubtful
+    assert len(story.due()) == (0 if doubtful else vanish)
+
+
+def test_a_machine_that_comes_up_after_a_mass_loss_is_no_survivor():
+    story = Story("a", "b", "c")
+    story.lists()
+    [name] = story.increase(1)
+    story.call()
+    story.after(60).lists(name)
+    assert "MassLoss" in story.conditions
 
 
 def test_a_machine_that_comes_back_is_deleted_again_only_if_that_was_requested():

@@ -18,6 +18,7 @@ from autoscaler_adapter.core.nodes.actions import (
 )
 from autoscaler_adapter.core.nodes.node import Node, NodeIndex
 from autoscaler_adapter.core.nodes.registration import record_registration
+from autoscaler_adapter.core.requests.identity import identify
 from tests.support.story import Story, listed
 
 WENT = 1000.0
@@ -40,8 +41,10 @@ def corrupt(intact):
     return replace(intact, corruption=Corruption("edited", intact.checksums))
 
 
-def action(node, *pools, after=1, spec=SPEC, in_use=()):
-    return action_for(node, pools, {"pool": spec} if spec else {}, in_use, WENT + after)
+def action(node, *pools, after=1, spec=SPEC, in_use=(), beside=()):
+    others = [Node(f"other-{held}", "", held, True, 0) for held in in_use]
+    identity, index = identify(pools, node.ref, WENT + after), NodeIndex([node, *others, *beside])
+    return action_for(node, identity, {"pool": spec} if spec else {}, index, WENT + after)
 
 
 def test_a_deleted_machines_node_goes_even_while_ready():
@@ -140,7 +143,7 @@ def test_history_finds_a_delete_by_the_machine_and_no_record_changes(records):
 
 
 def look(story, *nodes):
-    story.apply(partial(record_registration, index=NodeIndex(nodes)))
+    story.apply(partial(record_registration, spec=story.spec, index=NodeIndex(nodes)))
     return "NotRegistered" in story.conditions
 
 
@@ -150,7 +153,7 @@ def test_a_machine_is_not_registered_from_five_minutes_until_its_node_joins(node
     assert not look(story.after(290))
     assert look(story.after(20))
     assert story.converged
-    assert record_registration(story.pool, story.now, index=NodeIndex([])) is None
+    assert record_registration(story.pool, story.now, spec=SPEC, index=NodeIndex([])) is None
     assert not look(story, node)
 
 
@@ -167,6 +170,6 @@ def test_a_slow_boot_is_reported_before_the_autoscaler_gives_up():
 def test_not_registered_clears_without_a_cluster_to_look_at():
     story = Story("a")
     assert look(story.after(310))
-    assert record_registration(corrupt(story.pool), story.now, index=None) is None
-    story.apply(partial(record_registration, index=None))
+    assert record_registration(corrupt(story.pool), story.now, spec=SPEC, index=None) is None
+    story.apply(partial(record_registration, spec=story.spec, index=None))
     assert story.conditions == {}

@@ -12,7 +12,7 @@ from autoscaler_adapter.core.model.listing import State
 from autoscaler_adapter.core.model.machine import Phase
 from autoscaler_adapter.core.model.pool import Corruption
 from autoscaler_adapter.core.requests import replies
-from autoscaler_adapter.core.requests.identity import NodeRef, locate, record_sighting
+from autoscaler_adapter.core.requests.identity import NodeRef
 from tests.support.story import Story, listed
 
 
@@ -119,7 +119,7 @@ def test_a_delete_from_before_the_machine_came_up_keeps_it(stale_id, reason):
 @pytest.mark.parametrize("seen", ["", "k3s://a"])
 def test_a_machine_that_joined_under_another_id_is_not_deleted_as_unregistered(seen):
     story = Story("a")
-    story.apply(partial(record_sighting, node=NodeRef(seen, "a")))
+    story.sees(seen, "a")
     assert f"{seen!r} where the backend lists 'id://a'" in story.conditions["ProviderIDMismatch"]
     with refused(story, Code.FAILED_PRECONDITION, "may hold pods"):
         story.delete("id://a", reason="unregistered")
@@ -130,8 +130,8 @@ def test_a_machine_that_joined_under_another_id_is_not_deleted_as_unregistered(s
 def test_a_mismatch_clears_when_it_is_fixed_or_the_node_is_long_unseen():
     story = Story("a", "b")
     for name in "ab":
-        story.apply(partial(record_sighting, node=NodeRef("", name)))
-    story.apply(partial(record_sighting, node=NodeRef("id://a", "a")))
+        story.sees("", name)
+    story.sees("id://a", "a")
     assert "Node a" not in story.conditions["ProviderIDMismatch"]
     story.after(15 * 60).reconcile()
     assert story.converged
@@ -139,8 +139,8 @@ def test_a_mismatch_clears_when_it_is_fixed_or_the_node_is_long_unseen():
 
 def test_an_id_beats_a_name_and_a_gone_id_does_not_reach_the_next_holder_of_the_name():
     story = Story("a", "b")
-    assert locate([story.pool], "id://b", "a")[1].name == "b"
-    assert locate([story.pool], "pending://other/a", "a") is None
+    assert story.locate("id://b", "a").name == "b"
+    assert story.locate("pending://other/a", "a") is None
     story.lists(listed("a", provider_id="id://a2"), "b")
     assert not story.delete(NodeRef("id://a", "a"))
 
@@ -166,4 +166,4 @@ def test_records_that_were_edited_to_share_an_id_still_add_up_to_the_target():
     pool = story.pool
     machines = pool.machines.changed([replace(story.machine("b"), provider_id="id://a")])
     story.pool = replace(pool, machines=machines, corruption=Corruption("edited", pool.checksums))
-    assert {locate([story.pool], i, "")[1].name for i in story.instances} == {"a", "b"}
+    assert {story.locate(i, "").name for i in story.instances} == {"a", "b"}

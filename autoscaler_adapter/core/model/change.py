@@ -2,13 +2,13 @@
 
 import base64
 import hashlib
-import re
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
 from autoscaler_adapter.core.model.errors import Fault
 from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Tombstone
+from autoscaler_adapter.core.model.names import prefix_for
 from autoscaler_adapter.core.model.pool import Change, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.util.backoff import RAISE_TO_MIN
@@ -41,17 +41,32 @@ class ChangeBuilder:
     def drop(self, machine: Machine, reason: Reason) -> None:
         self._put.pop(machine.name, None)
         self._removed[machine.name] = Tombstone(
-            machine.name, reason, self.now, machine.provider_id, machine.backend_name
+            machine.name,
+            reason,
+            self.now,
+            machine.provider_id,
+            machine.backend_name,
+            machine.joined_as,
+            machine.former_names,
         )
         self.note("gone" if reason is Reason.DELETED else reason, machine.name)
 
+    def dropped(self, machine: Machine) -> Tombstone | None:
+        return self._removed.get(machine.name)
+
+    def last_holder(self, provider_id: str) -> Tombstone | None:
+        """The machine that had this id before, even if this very change drops it."""
+        holder = self.pool.machines.by_provider_id.get(provider_id)
+        dropped = holder and self.dropped(holder)
+        return dropped or self.pool.tombstones.with_provider_id(provider_id, self.now)
+
     def fail(self, machine: Machine, fault: Fault, spec: PoolSpec) -> None:
         """A machine that may hold pods only gets the error: a failed one is deleted undrained."""
-        if machine.phase in (Phase.REQUESTED, Phase.CREATING) and not machine.adopted:
+        if not machine.may_hold_pods:
             self.put(machine.moved(Phase.FAILED, self.now, fault), f"failed ({fault})")
+            self.back_off(spec)
         else:
             self.put(machine.with_error(fault), f"has an error ({fault})")
-        self.back_off(spec)
 
     def update(self, **fields: Any) -> None:
         """Set fields of the pool's status."""
@@ -64,7 +79,7 @@ class ChangeBuilder:
     def new_name(self) -> str:
         """A hostname. Its random part comes from the last commit's stamp, so this stays pure."""
         pool = self.pool
-        prefix = re.sub(r"[^a-z0-9]+", "-", pool.name.lower())[:50].strip("-")
+        prefix = prefix_for(pool.name)
         while True:
             self._names_drawn += 1
             seed = f"{pool.name} {pool.stamps[:1]} {self.now} {len(pool.machines)}"

@@ -4,7 +4,13 @@ import re
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 
-_IDS_AND_TIMES = re.compile(r"\w*\d\w*")
+# What differs between two reports of one failure.
+_IDS_AND_TIMES = re.compile(
+    r"(request|correlation|trace|operation)[ _-]?id\W{0,4}[\w-]+"
+    r"|\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d[\d:.,]*|\b\d\d:\d\d:\d\d\b[.,]?\d*"
+    r"|\bat 0x[0-9a-f]+",
+    re.IGNORECASE,
+)
 
 
 class AdapterError(Exception):

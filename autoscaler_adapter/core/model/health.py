@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from autoscaler_adapter.core.model.conditions import Condition
 from autoscaler_adapter.core.model.conditions import ConditionType as Type
 from autoscaler_adapter.core.model.errors import ErrorKind
-from autoscaler_adapter.core.model.machine import Machine, instance_id
+from autoscaler_adapter.core.model.machine import Machine, Phase, instance_id
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.util.duration import format_duration
 from autoscaler_adapter.util.text import clip, counted, some
 
 _RANK = {kind: rank for rank, kind in enumerate(Type)}
@@ -18,7 +19,11 @@ def conditions(pool: Pool, spec: PoolSpec | None, now: float) -> list[Condition]
     """Worst first. `spec` is None for a pool that is out of the config."""
     found = [*_of_record(pool, spec)]
     if spec is not None:
-        found += [*_of_backend(pool, spec, now), *_of_calls(pool), *_of_machines(pool, spec)]
+        found += [
+            *_of_backend(pool, spec, now),
+            *_of_waits(pool, spec, now),
+            *_of_machines(pool, spec),
+        ]
     return sorted(found, key=lambda condition: _RANK[condition.type])
 
 
@@ -35,13 +40,24 @@ def converged(pool: Pool, spec: PoolSpec | None, now: float) -> bool:
     return all(condition.type in _HARMLESS for condition in conditions(pool, spec, now))
 
 
-def mass_loss(pool: Pool) -> Sequence[Machine]:
-    """The missing machines, if they are too many to believe. Wrong credentials look like this."""
+def missing_in_bulk(pool: Pool) -> Sequence[Machine]:
+    """The missing machines, if they are more than two and more than half of the pool."""
     wanted = [machine for machine in pool.machines.unsettled if machine.wanted]
     missing = [machine for machine in wanted if machine.missing_since is not None]
     ever_listed = pool.desired_count - sum(not machine.listed for machine in wanted)
     unexplained = len(missing) - (pool.status.group.lost_to_drift if pool.status.group else 0)
     return missing if unexplained > max(2, ever_listed / 2) else ()
+
+
+def mass_loss(pool: Pool) -> Sequence[Machine]:
+    """Those missing in bulk, unless the loss is evident. Wrong credentials look just like one."""
+    missing = missing_in_bulk(pool)
+    if not missing or any(machine.node_ready for machine in missing):
+        return missing
+    dead_nodes = any(machine.node_ready is False for machine in missing)
+    first = min(machine.missing_since or 0 for machine in missing)
+    survivors = (m for m in pool.machines if m.phase is Phase.RUNNING and m.missing_since is None)
+    return () if dead_nodes or any(m.since <= first for m in survivors) else missing
 
 
 def _of_record(pool: Pool, spec: PoolSpec | None) -> Iterator[Condition]:
@@ -51,7 +67,10 @@ def _of_record(pool: Pool, spec: PoolSpec | None) -> Iterator[Condition]:
     if spec is None:
         if pool.machines:
             cause = f"the pool is out of the config, but has {counted(len(pool.machines))}"
-            yield Type.ABANDONED.because(cause)
+            hint = ""
+            if conflicts := pool.status.conflicts:  # to put it back would freeze both pools
+                cause, hint = f"{cause}, and {conflicts[0]}", "`forget` it, which deletes nothing"
+            yield Type.ABANDONED.because(cause, hint)
     elif spec.paused:
         yield Type.PAUSED.because("paused in the config", "remove `paused: true` to resume")
     elif pool.status.paused:
@@ -66,10 +85,11 @@ def _of_backend(pool: Pool, spec: PoolSpec, now: float) -> Iterator[Condition]:
         yield Type.PROVIDER_ID_CONFLICT.because(some(status.conflicts))
     if missing := mass_loss(pool):
         cause = f"{counted(len(missing))} vanished together ({_names(missing)})"
-        yield Type.MASS_LOSS.because(f"{cause}, so none is replaced")
+        alive = " while Nodes of theirs are Ready" if any(m.node_ready for m in missing) else ""
+        yield Type.MASS_LOSS.because(f"{cause}{alive}, so none is replaced")
     lowest, retry = pool.bounds(spec)[0], status.raise_to_min
     if pool.desired_count < lowest and now < retry.not_before:
-        cause = f"below its min of {lowest} after a failure or a removal"
+        cause = f"below {pool.describe_min(spec)} after a failure or a removal"
         wait = retry.not_before - retry.failed_at
         yield Condition(Type.BACKING_OFF, f"{cause}, and raised again after a wait of {wait:.0f}s")
     if group is None:
@@ -84,16 +104,33 @@ def _of_backend(pool: Pool, spec: PoolSpec, now: float) -> Iterator[Condition]:
         yield Type.DRIFT.because(f"{cause}, and it is being put back")
 
 
-def _of_calls(pool: Pool) -> Iterator[Condition]:
-    failing: dict[Type, list[Machine]] = {}
+def _of_waits(pool: Pool, spec: PoolSpec, now: float) -> Iterator[Condition]:
+    """Machines with an error, and those that are past their timeout for any reason."""
+    failing: dict[Type, list[tuple[Machine, str]]] = {}
     for machine in pool.machines.unsettled:
+        waiting = machine.phase is not Phase.RUNNING or machine.created_at is None
+        overdue = waiting and now >= machine.deadline(spec.timeouts) and not pool.paused(spec)
+        kind = Type.CREATE_FAILING if machine.wanted else Type.DELETE_FAILING
         if machine.error:
-            kind = Type.CREATE_FAILING if machine.wanted else Type.DELETE_FAILING
-            busy = machine.error.kind is ErrorKind.BUSY
-            failing.setdefault(Type.BUSY if busy else kind, []).append(machine)
-    for kind, machines in failing.items():
-        latest = max(machines, key=lambda m: (m.since, m.name))
-        yield Condition(kind, clip(f"{latest.error} ({_names(machines)})"))
+            busy = machine.error.kind is ErrorKind.BUSY and machine.phase is not Phase.FAILED
+            kind = Type.BUSY if busy and not overdue else kind
+            failing.setdefault(kind, []).append((machine, str(machine.error)))
+        elif overdue and not machine.sighting:  # which is a condition that says more
+            limit = format_duration(
+                spec.timeouts.create if machine.wanted else spec.timeouts.delete
+            )
+            failing.setdefault(kind, []).append((machine, f"after {limit}, {machine.waits_for}"))
+    for kind, found in failing.items():
+        _, cause = max(found, key=lambda entry: (entry[0].since, entry[0].name))
+        yield Condition(kind, clip(f"{cause} ({_names([machine for machine, _ in found])})"))
+    leaving, limit = pool.status.leaving, format_duration(spec.timeouts.delete)
+    if (
+        leaving
+        and now - leaving.since >= spec.timeouts.delete
+        and Type.DELETE_FAILING not in failing
+    ):
+        cause = f"after {limit}, the backend still lists {leaving.name} as {leaving.state}"
+        yield Type.DELETE_FAILING.because(cause, "we did not ask for that, so finish it there")
 
 
 def _of_machines(pool: Pool, spec: PoolSpec) -> Iterator[Condition]:
@@ -104,12 +141,23 @@ def _of_machines(pool: Pool, spec: PoolSpec) -> Iterator[Condition]:
     if odd:
         yield Type.NOT_RUNNING.because(some(sorted(odd)))
     if mismatched := sorted(
-        f"the Node {m.node_name} has {m.sighting.provider_id!r} "
+        f"the Node {m.sighting.node or m.node_name} has {m.sighting.provider_id!r} "
         f"where the backend lists {instance_id(pool.name, m)!r}"
         for m in wanted
-        if m.sighting
+        if m.sighting and not m.sighting.ambiguous
     ):
         yield Type.PROVIDER_ID_MISMATCH.because(some(mismatched, 2))
+    if ambiguous := sorted(
+        f"the Node {m.sighting.node} may belong to {m.node_name} or to "
+        + (
+            "an earlier holder of its id"
+            if m.sighting.provider_id == m.provider_id != ""
+            else "another machine"
+        )
+        for m in wanted
+        if m.sighting and m.sighting.ambiguous
+    ):
+        yield Type.AMBIGUOUS_NODE.because(some(ambiguous, 2))
     if absent := [machine for machine in wanted if machine.unregistered]:
         yield Type.NOT_REGISTERED.because(f"running, but no Node has joined: {_names(absent)}")
 

@@ -3,10 +3,12 @@
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 from autoscaler_adapter.core.model.checksum import Checksums, checksum, fingerprint
 from autoscaler_adapter.core.model.machine import Machine, Tombstone
+from autoscaler_adapter.core.model.names import by_node_key, derives, node_keys
 
 REMEMBERED_FOR = 24 * 3600.0
 
@@ -47,7 +49,7 @@ def _reindexed(
     return result
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class MachineIndex:
     by_name: Mapping[str, Machine] = field(default_factory=dict)
     by_provider_id: Mapping[str, Machine] = field(default_factory=dict)
@@ -77,6 +79,15 @@ class MachineIndex:
         ds, cs = self._wanted.checksum, self._existing.checksum
         return Checksums(self.desired_count, ds, cs, f"v1:{self._fingerprints:064x}")
 
+    def with_node_name(self, node: str) -> list[Machine]:
+        """The machines that could register under this name."""
+        found = {m.name: m for key in node_keys(node) for m in self._by_node_key.get(key, ())}
+        return [machine for _, machine in sorted(found.items()) if derives(node, machine.node_name)]
+
+    @cached_property
+    def _by_node_key(self) -> Mapping[str, Sequence[Machine]]:
+        return by_node_key(self, lambda machine: [machine.node_name])
+
     def changed(self, put: Sequence[Machine], drop: Iterable[str] = ()) -> "MachineIndex":
         """Without the machines named in `drop`, and then with those in `put`."""
         touched = {*drop, *(machine.name for machine in put)}
@@ -101,7 +112,7 @@ class MachineIndex:
         )
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Tombstones:
     """The machines that went in the last day."""
 
@@ -114,6 +125,14 @@ class Tombstones:
 
     def with_provider_id(self, provider_id: str, now: float) -> Tombstone | None:
         return _recent(self._by_provider_id.get(provider_id), now)
+
+    def with_node_name(self, node: str, now: float) -> list[Tombstone]:
+        found = (t for key in node_keys(node) for t in self._by_node_key.get(key, ()))
+        return [t for t in found if _recent(t, now) and any(derives(node, n) for n in t.node_names)]
+
+    @cached_property
+    def _by_node_key(self) -> Mapping[str, Sequence[Tombstone]]:
+        return by_node_key(self._by_name.values(), lambda tombstone: tombstone.node_names)
 
     def adding(self, gone: Sequence[Tombstone]) -> "Tombstones":
         if not gone:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from autoscaler_adapter.core.model.errors import Fault
+from autoscaler_adapter.core.model.names import is_made_from
+from autoscaler_adapter.core.model.spec import Timeouts
 
 _PENDING = "pending://"
 
@@ -19,8 +21,8 @@ class Phase(StrEnum):
 TRANSITIONS = {
     Phase.REQUESTED: {Phase.CREATING, Phase.RUNNING, Phase.FAILED, Phase.DELETING},
     Phase.CREATING: {Phase.RUNNING, Phase.FAILED, Phase.DELETING},
-    # It may come up after all, and a group may launch a member for it later.
-    Phase.FAILED: {Phase.REQUESTED, Phase.RUNNING, Phase.DELETING},
+    # It may come up or join after all, and a group may launch a member for it later.
+    Phase.FAILED: {Phase.REQUESTED, Phase.CREATING, Phase.RUNNING, Phase.DELETING},
     # Never to FAILED, since the autoscaler deletes a failed machine without draining it.
     Phase.RUNNING: {Phase.DELETING},
     Phase.DELETING: set(),
@@ -31,10 +33,12 @@ TRANSITIONS = {
 
 @dataclass(frozen=True, slots=True)
 class Sighting:
-    """A Node with a machine's name, but another providerID."""
+    """A Node that may be the machine's, though its providerID or its name does not agree."""
 
     provider_id: str
     at: float
+    node: str = ""
+    ambiguous: bool = False  # it may as well be another machine's
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +51,9 @@ class Machine:
     backend_name: str = ""  # set in group pools, where the backend names machines
     incarnation: str = ""  # tells apart the holders of a reused id
     inherited_at: float | None = None  # when it got an id that another machine had
+    former_names: tuple[str, ...] = ()  # of the id's earlier holders, and of their Nodes
+    joined_as: str = ""  # its Node's name, stored only where that tells something
+    lost_launches: int = 0  # earlier machines for this request that vanished while booting
     listed: bool = False
     adopted: bool = False
     created_at: float | None = None  # when its create succeeded, or the group's size covered it
@@ -56,6 +63,7 @@ class Machine:
     error: Fault | None = None
     sighting: Sighting | None = None
     unregistered: bool = False  # it runs, and has no Node
+    node_ready: bool | None = None  # known only while it is missing with many others
 
     @property
     def wanted(self) -> bool:
@@ -78,6 +86,26 @@ class Machine:
             and self.missing_since is None
             and not (self.error or self.odd_state or self.sighting or self.unregistered)
         )
+
+    @property
+    def may_hold_pods(self) -> bool:
+        joined = self.joined_as or self.sighting
+        return self.phase is Phase.RUNNING or self.adopted or bool(joined)
+
+    @property
+    def waits_for(self) -> str:
+        """What holds it up, if no error says so."""
+        if not self.wanted and not self.odd_state and (self.deleted_at is None or not self.listed):
+            return "no delete has finished"
+        if self.wanted and self.created_at is None:
+            return "its create has not finished"
+        if not self.listed or self.missing_since is not None:
+            return "the backend does not list it"
+        return f"the backend still lists it as {self.odd_state or self.phase}"
+
+    def deadline(self, timeouts: Timeouts) -> float:
+        """When it should be running, or else gone. A request's age survives every retry."""
+        return self.recorded_at + timeouts.create if self.wanted else self.since + timeouts.delete
 
     def moved(self, phase: Phase, now: float, error: Fault | None = None) -> "Machine":
         if phase is not self.phase and phase not in TRANSITIONS[self.phase]:
@@ -105,6 +133,15 @@ class Tombstone:
     at: float
     provider_id: str = ""
     backend_name: str = ""
+    joined_as: str = ""
+    former_names: tuple[str, ...] = ()
+
+    @property
+    def node_names(self) -> tuple[str, ...]:
+        """The names that only its own Node would go by."""
+        own = self.backend_name or self.name
+        passes_on = not self.joined_as or is_made_from(self.joined_as, self.provider_id)
+        return (own,) if passes_on else (own, self.joined_as)
 
 
 def instance_id(pool: str, machine: Machine) -> str:

@@ -36,10 +36,20 @@ class Group:
     min: int
     max: int
     surge: int = 0  # members beyond the size, launched to replace others
+    surge_since: float | None = None
     pending: GroupWrite | None = None  # stored before it is sent, kept until a listing shows it
     drifted_from: int | None = None
     lost_to_drift: int = 0  # missing members that a drift accounts for
     problem: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Leaving:
+    """A machine that is listed as deleting, though we did not ask for that."""
+
+    name: str
+    since: float
+    state: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +64,7 @@ class PoolStatus:
     conflicts: tuple[str, ...] = ()  # listed providerIDs that another pool holds
     announced: tuple[str, ...] = ()  # the condition types that history shows as raised
     group: Group | None = None
+    leaving: Leaving | None = None  # one is enough to notice that deletes are stuck
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +134,16 @@ class Pool:
             return spec.min, spec.max
         lowest, highest = (min(max(bound, 0), MAX_RECORDS) for bound in (group.min, group.max))
         return min(max(spec.min, lowest), highest), max(min(spec.max, highest), lowest)
+
+    def describe_min(self, spec: PoolSpec) -> str:
+        lowest = self.bounds(spec)[0]
+        ours = lowest <= spec.min
+        return f"its min of {lowest}" if ours else f"its group's own minimum of {lowest}"
+
+    def describe_max(self, spec: PoolSpec) -> str:
+        highest = self.bounds(spec)[1]
+        ours = highest == spec.max
+        return f"its max of {highest}" if ours else f"its group's own maximum of {highest}"
 
     def apply(self, change: Change) -> "Pool":
         if change.erases:

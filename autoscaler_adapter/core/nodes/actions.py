@@ -1,17 +1,14 @@
 """Which Node objects to delete, and which to give a providerID."""
 
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from autoscaler_adapter.core.model.machine import Machine, Reason, Tombstone
 from autoscaler_adapter.core.model.pool import Change, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
-from autoscaler_adapter.core.nodes.node import Node
-from autoscaler_adapter.core.requests.identity import with_node_name
+from autoscaler_adapter.core.nodes.node import Node, NodeIndex
+from autoscaler_adapter.core.requests.identity import ID_QUARANTINE, Identity
 from autoscaler_adapter.util.text import some
-
-# Long enough for a dead Node to stop being Ready, and for a new machine to be listed.
-_SETTLES_WITHIN = 10 * 60.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,37 +29,20 @@ NodeAction = Delete | Fill
 
 
 def action_for(
-    node: Node,
-    pools: Collection[Pool],
-    specs: Mapping[str, PoolSpec],
-    ids_in_use: Container[str],
-    now: float,
+    node: Node, identity: Identity, specs: Mapping[str, PoolSpec], index: NodeIndex, now: float
 ) -> NodeAction | None:
-    """`pools` is every stored pool: one that we leave alone still protects its Nodes."""
-    if node.terminating or any(node.provider_id in p.machines.by_provider_id for p in pools):
+    """`identity` must come from every stored pool: one that we leave alone protects its Nodes."""
+    if node.terminating:
         return None
-    same_name = [(p, m) for p in pools if (m := with_node_name(p, node.name))]
-    past = [(p, t) for p in pools if (t := _tombstone_of(node, p, now))]
-    action: NodeAction | None = None
-    if same_name and not node.provider_id:
-        left_behind = not node.ready and any(node.created_at <= t.at for _, t in past)
-        if len(same_name) == 1 and not left_behind:
-            action = _fill(node, *same_name[0], ids_in_use)
-    elif past:
-        pool, latest = max(past, key=lambda found: found[1].at)
-        if _is_dead(node, latest, now, name_reused=bool(same_name)):
-            action = Delete(pool.name, node, latest)
-    return (
-        action
-        if any(action and p.name == action.pool and _managed(p, specs) for p in pools)
-        else None
-    )
-
-
-def _fill(node: Node, pool: Pool, machine: Machine, ids_in_use: Container[str]) -> Fill | None:
-    present = machine.wanted and machine.missing_since is None
-    free = machine.provider_id and machine.provider_id not in ids_in_use
-    return Fill(pool.name, node, machine) if present and free else None
+    if identity.gone:
+        pool, tombstone = identity.gone
+        dead = _is_dead(node, tombstone, now, succeeded=bool(identity.machines))
+        return Delete(pool.name, node, tombstone) if dead and _managed(pool, specs) else None
+    if identity.machines and not node.provider_id and not identity.doubt:
+        pool, machine = identity.machines[0]
+        certain = _managed(pool, specs) and _is_only_node_of(machine, pool, node, index, now)
+        return Fill(pool.name, node, machine) if certain else None
+    return None
 
 
 def record_actions(pool: Pool, now: float, *, done: Sequence[NodeAction]) -> Change | None:
@@ -85,25 +65,28 @@ def _managed(pool: Pool, specs: Mapping[str, PoolSpec]) -> bool:
     return spec is not None and not pool.paused(spec) and pool.status.list_error is None
 
 
-def _tombstone_of(node: Node, pool: Pool, now: float) -> Tombstone | None:
-    """By providerID; by name only if the Node or the machine never had one."""
-    if gone := pool.tombstones.with_provider_id(node.provider_id, now):
-        return gone
-    gone = pool.tombstones.with_name(node.name, now)
-    if gone is None or (gone.backend_name or gone.name) != node.name:
-        return None
-    return None if node.provider_id and gone.provider_id else gone
+def _is_only_node_of(
+    machine: Machine, pool: Pool, node: Node, index: NodeIndex, now: float
+) -> bool:
+    """A providerID can never be changed, so it is filled in only where there is no doubt."""
+    if not machine.wanted or machine.missing_since is not None or not machine.provider_id:
+        return False
+    earlier = pool.tombstones.with_node_name(node.name, now)
+    left_behind = not node.ready and any(node.created_at <= past.at for past in earlier)
+    rivals = any(other.name != node.name for other in index.of(machine))
+    return not (left_behind or rivals or machine.provider_id in index.provider_ids)
 
 
-def _is_dead(node: Node, gone: Tombstone, now: float, *, name_reused: bool) -> bool:
+def _is_dead(node: Node, gone: Tombstone, now: float, *, succeeded: bool) -> bool:
+    """`succeeded` is whether a live machine has the Node's name or id by now."""
     by_id = bool(node.provider_id) and node.provider_id == gone.provider_id
-    if name_reused and not by_id:
+    if node.provider_id and gone.provider_id and not by_id:
         return False
     if node.created_at > gone.at:
         # A dying kubelet registered again, or the id has passed to a machine not yet listed.
-        return not node.ready and now - node.created_at >= _SETTLES_WITHIN
+        return not node.ready and now - node.created_at >= ID_QUARANTINE
     if not node.ready:
         return True
     # A Node stays Ready for a minute after its kubelet dies. Later, Ready means a live kubelet.
-    just_deleted = gone.reason is Reason.DELETED and now - gone.at < _SETTLES_WITHIN
-    return just_deleted and by_id and not name_reused
+    just_deleted = gone.reason is Reason.DELETED and now - gone.at < ID_QUARANTINE
+    return just_deleted and by_id and not succeeded

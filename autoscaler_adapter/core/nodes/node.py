@@ -1,10 +1,13 @@
 """The cluster's Node objects, as far as the Node controller needs them."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from autoscaler_adapter.core.model.machine import Machine
-from autoscaler_adapter.core.model.pool import Pool
+from autoscaler_adapter.core.model.names import derives, machine_keys, node_keys
+from autoscaler_adapter.core.requests.identity import NodeRef
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +20,10 @@ class Node:
     terminating: bool = False
     version: str = field(default="", compare=False)  # every heartbeat changes it
 
+    @property
+    def ref(self) -> NodeRef:
+        return NodeRef(self.provider_id, self.name)
+
 
 class NodeIndex:
     """Every Node of the cluster, from a complete list."""
@@ -26,10 +33,29 @@ class NodeIndex:
         self.names = {node.name for node in nodes}
         self.provider_ids = {node.provider_id for node in nodes} - {""}
 
-    def unclaimed(self, pools: Collection[Pool]) -> list[Node]:
-        """The Nodes whose providerID no machine has. No other can need an action."""
-        claimed = set[str]().union(*(pool.machines.by_provider_id for pool in pools))
-        return [node for node in self.nodes if node.provider_id not in claimed]
-
     def has(self, machine: Machine) -> bool:
-        return machine.provider_id in self.provider_ids or machine.node_name in self.names
+        if machine.provider_id in self.provider_ids and not machine.former_names:
+            return True
+        return bool(self.of(machine))
+
+    def of(self, machine: Machine) -> list[Node]:
+        """The Nodes that may be the machine's, without those left by earlier holders of its id."""
+        keys = (machine.provider_id, *machine_keys(machine.node_name))
+        return [
+            node
+            for node in {node for key in keys for node in self._by_key.get(key, ())}
+            if node.name == machine.joined_as
+            or derives(node.name, machine.node_name)
+            or (
+                node.provider_id == machine.provider_id != ""
+                and not any(derives(node.name, name) for name in machine.former_names)
+            )
+        ]
+
+    @cached_property
+    def _by_key(self) -> Mapping[str, Sequence[Node]]:
+        index = defaultdict(list)
+        for node in self.nodes:
+            for key in {node.provider_id, *node_keys(node.name)} - {""}:
+                index[key].append(node)
+        return index

@@ -1,41 +1,71 @@
-"""Which running machines have no Node."""
+"""What the cluster's Nodes say about a pool's machines: which never joined, and which are dead."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from autoscaler_adapter.core.model.change import ChangeBuilder
+from autoscaler_adapter.core.model.health import missing_in_bulk
 from autoscaler_adapter.core.model.limits import MACHINES_PER_WRITE
 from autoscaler_adapter.core.model.machine import Machine, Phase
 from autoscaler_adapter.core.model.pool import Change, Pool
+from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.nodes.node import NodeIndex
 
-_JOINS_WITHIN = 5 * 60.0
-# The autoscaler's 15 minutes include the boot, so a slow one leaves less time to join.
-_JOINS_AFTER_REQUEST = 10 * 60.0
-_JOINS_NO_SOONER = 60.0
+_SHORTEST_JOIN = 60.0
+_WATCH_LAG = 60.0
 
 
-def registration_changes(pool: Pool, index: NodeIndex | None, now: float) -> list[Machine]:
-    """The machines whose `unregistered` flag must flip. Without Nodes to see, none has it."""
+def record_registration(
+    pool: Pool, now: float, *, spec: PoolSpec, index: NodeIndex | None
+) -> Change | None:
+    """With no `index`, there is no cluster to look at, so what was learned from one is dropped."""
     if pool.corruption:
-        return []
-    if index is None:
-        return [machine for machine in pool.machines.unsettled if machine.unregistered]
-    return [m for m in pool.machines if m.unregistered != (not index.has(m) and _overdue(m, now))]
-
-
-def record_registration(pool: Pool, now: float, *, index: NodeIndex | None) -> Change | None:
+        return None
     builder = ChangeBuilder(pool, now)
-    for machine in registration_changes(pool, index, now)[:MACHINES_PER_WRITE]:
-        if not machine.unregistered:
-            what = "no Node has joined"
-        else:
-            what = "its Node has joined" if index and index.has(machine) else "no Node is awaited"
-        builder.put(replace(machine, unregistered=not machine.unregistered), what)
+    updates = _from_nodes(pool, spec, index, now) if index else _without_nodes(pool)
+    for machine, what in islice(updates, MACHINES_PER_WRITE):
+        builder.put(machine, what)
     return builder.change("node")
 
 
-def _overdue(machine: Machine, now: float) -> bool:
-    if machine.phase is not Phase.RUNNING or machine.odd_state or machine.missing_since is not None:
-        return False
-    due_at = min(machine.since + _JOINS_WITHIN, machine.recorded_at + _JOINS_AFTER_REQUEST)
-    return now >= max(due_at, machine.since + _JOINS_NO_SOONER)
+def join_deadline(machine: Machine, spec: PoolSpec) -> float:
+    """The autoscaler's 15 minutes include the boot, so a slow one leaves less time to join."""
+    join = spec.timeouts.join
+    after_slow_boot = max(machine.recorded_at + 2 * join, machine.since + _SHORTEST_JOIN)
+    return min(machine.since + join, after_slow_boot)
+
+
+def _from_nodes(
+    pool: Pool, spec: PoolSpec, index: NodeIndex, now: float
+) -> Iterator[tuple[Machine, str]]:
+    in_bulk = {machine.name for machine in missing_in_bulk(pool)}
+    for machine in pool.machines:
+        seen, joined = machine.sighting, index.has(machine)
+        if machine.name in in_bulk:
+            # A Node that is not there is dead too, unless the machine never had one.
+            known = joined or (machine.phase is Phase.RUNNING and not machine.unregistered)
+            ready = any(node.ready for node in index.of(machine)) if known else None
+            if ready != machine.node_ready:
+                what = "missing, but its Node is Ready" if ready else "its Node is dead"
+                yield replace(machine, node_ready=ready), what
+        elif seen and seen.node and seen.node not in index.names and now - seen.at > _WATCH_LAG:
+            yield replace(machine, sighting=None), f"the Node {seen.node} is gone"
+        elif machine.joined_as and machine.joined_as not in index.names and joined:
+            yield replace(machine, joined_as=""), "its Node has another name now"
+        elif not joined and _running(machine) and now >= join_deadline(machine, spec):
+            if not machine.unregistered:
+                yield replace(machine, unregistered=True), "no Node has joined"
+        elif machine.unregistered and machine.missing_since is None:
+            what = "its Node has joined" if joined else "no Node is awaited"
+            yield replace(machine, unregistered=False), what
+
+
+def _without_nodes(pool: Pool) -> Iterator[tuple[Machine, str]]:
+    for machine in pool.machines.unsettled:
+        if machine.unregistered or machine.node_ready is not None:
+            yield replace(machine, unregistered=False, node_ready=None), "no Node is awaited"
+
+
+def _running(machine: Machine) -> bool:
+    return machine.phase is Phase.RUNNING and not machine.odd_state and not machine.missing_since

@@ -1,69 +1,133 @@
-"""Matching the Nodes that the autoscaler shows us to machines."""
+"""Which machine a Node means. Lookups, deletes and the Node controller all ask `identify`.
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+Neither a providerID nor a name settles it alone. Backends give a deleted machine's id to the next
+one while its dead Node is still there, and a kubelet may register with no id or with another.
+"""
 
-from autoscaler_adapter.core.model.change import ChangeBuilder
-from autoscaler_adapter.core.model.machine import Machine, Sighting, parse_pending_id
-from autoscaler_adapter.core.model.pool import Change, Pool
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
-SIGHTING_LASTS = 15 * 60.0
-_SIGHTING_RENEWED_AFTER = 5 * 60.0
+from autoscaler_adapter.core.model.machine import Machine, Reason, Tombstone, parse_pending_id
+from autoscaler_adapter.core.model.names import derives, is_generated
+from autoscaler_adapter.core.model.pool import Pool
+
+# Long enough for a dead Node to stop being Ready, and for the autoscaler's caches to turn over.
+ID_QUARANTINE = 10 * 60.0
+
+UNREGISTERED, CREATE_ERROR, ZERO_OR_MAX = "unregistered", "create-error", "zero-or-max"
 
 
 @dataclass(frozen=True, slots=True)
 class NodeRef:
-    """A Node, or the placeholder that the autoscaler makes up for an instance that has none."""
+    """A Node, or a placeholder that the autoscaler makes up from an instance's id."""
 
     provider_id: str
     name: str = ""
-    fake_reason: str = ""  # "unregistered" or "create-error" on a placeholder
+    placeholder: str = ""  # why the autoscaler made it up; empty for a real Node
 
     def __str__(self) -> str:
         return self.provider_id or self.name
 
-
-def with_id(pool: Pool, instance_id: str) -> Machine | None:
-    """By providerID or by pending id, which stays valid: the autoscaler caches it."""
-    if machine := pool.machines.by_provider_id.get(instance_id):
-        return machine
-    pending = parse_pending_id(instance_id)
-    return pool.machines.by_name.get(pending[1]) if pending and pending[0] == pool.name else None
+    @property
+    def named(self) -> bool:
+        """Whether its name says anything. A placeholder's only repeats its id."""
+        return not self.placeholder and self.name not in ("", self.provider_id)
 
 
-def with_node_name(pool: Pool, name: str) -> Machine | None:
-    machine = pool.machines.by_backend_name.get(name) or pool.machines.by_name.get(name)
-    return machine if machine and machine.node_name == name else None
+@dataclass(frozen=True, slots=True)
+class Identity:
+    machines: Sequence[tuple[Pool, Machine]] = ()
+    """The one machine with the Node's id, or else all whose names fit."""
+    by_id: bool = False
+    gone: tuple[Pool, Tombstone] | None = None
+    """Set if the Node is that of a machine which has gone, whatever `machines` holds."""
+    doubt: bool = False
+    """The Node may be another machine's, so none may be deleted or patched for it."""
+    quarantined: bool = False
+    """The id has just changed hands, and nothing but the id says which holder is meant."""
 
 
-def locate(pools: Collection[Pool], provider_id: str, name: str) -> tuple[Pool, Machine] | None:
-    """A Node's machine. An id in any pool beats a name."""
+def identify(pools: Collection[Pool], node: NodeRef, now: float) -> Identity:
+    pending = parse_pending_id(node.provider_id)
+    for pool in pools:
+        if pending and pending[0] == pool.name:  # it stays valid, since the autoscaler caches it
+            if machine := pool.machines.by_name.get(pending[1]):
+                return Identity([(pool, machine)], by_id=True)
+            tombstone = pool.tombstones.with_name(pending[1], now)
+            return Identity(gone=(pool, tombstone) if tombstone else None)
+        if machine := pool.machines.by_provider_id.get(node.provider_id):
+            return _by_id(pools, pool, machine, node, now)
+    return Identity() if pending else _by_name(pools, node, now)
+
+
+def plainly_in(pools: Collection[Pool], provider_id: str, name: str) -> Pool | None:
+    """The pool of a Node about which there is nothing to decide or record, as with nearly all."""
     for pool in pools:
         if machine := pool.machines.by_provider_id.get(provider_id):
-            return pool, machine
-    if parse_pending_id(provider_id):
-        return next(((p, m) for p in pools if (m := with_id(p, provider_id))), None)
-    return next(((p, m) for p in pools if (m := with_node_name(p, name))), None)
+            if not machine.settled or name == provider_id:
+                return None
+            if machine.joined_as or machine.inherited_at is not None:
+                return pool if name == machine.joined_as else None
+            return pool if machine.backend_name or name == machine.name else None
+    return None
 
 
-def sighting_after(machine: Machine, node: NodeRef, now: float) -> Sighting | None:
-    """What to store, now that `node` has been seen."""
-    seen = machine.sighting
-    if node.name != machine.node_name or node.fake_reason or not machine.wanted:
-        return seen
-    if node.provider_id and node.provider_id == machine.provider_id:
-        return None
-    if seen and seen.provider_id == node.provider_id and now - seen.at < _SIGHTING_RENEWED_AFTER:
-        return seen
-    return Sighting(node.provider_id, now)
+def _by_id(
+    pools: Collection[Pool], pool: Pool, machine: Machine, node: NodeRef, now: float
+) -> Identity:
+    holder, name = [(pool, machine)], node.name
+    own_name = node.named and derives(name, machine.node_name)
+    former = node.named and any(derives(name, earlier) for earlier in machine.former_names)
+    if own_name and not former and (machine.inherited_at is None or machine.former_names):
+        return Identity(holder, by_id=True)
+
+    if own_name or not node.named or name == machine.joined_as:
+        doubt = False
+    elif past := [(p, t) for p, t in _gone_by_name(pools, name, now) if _had(t, node.provider_id)]:
+        gone_from, tombstone = max(past, key=lambda found: found[1].at)
+        # Otherwise the new machine may have come up under the old host name, or only been renamed.
+        renamed = machine.adopted and tombstone.reason is Reason.LOST
+        if machine.joined_as or (is_generated(name, gone_from.name) and not renamed):
+            return Identity(holder, by_id=True, gone=(gone_from, tombstone))
+        doubt = True
+    else:
+        doubt = (
+            former
+            or bool(machine.joined_as)
+            or any(p.machines.with_node_name(name) for p in pools)
+            or any(is_generated(name, p.name) for p in pools if not p.status.group)
+        )
+    changed_hands = [machine.inherited_at] + [
+        t.at for p, t in _gone_by_id(pools, node.provider_id, now) if p is not pool
+    ]
+    recently = any(at is not None and now - at < ID_QUARANTINE for at in changed_hands)
+    return Identity(holder, by_id=True, doubt=doubt, quarantined=recently)
 
 
-def record_sighting(pool: Pool, now: float, *, node: NodeRef) -> Change | None:
-    machine = with_node_name(pool, node.name)
-    if machine is None or pool.corruption:
-        return None
-    sighting = sighting_after(machine, node, now)
-    builder = ChangeBuilder(pool, now)
-    what = f"its Node has the providerID {node.provider_id!r}"
-    builder.put(replace(machine, sighting=sighting), what)
-    return builder.change("node")
+def _by_name(pools: Collection[Pool], node: NodeRef, now: float) -> Identity:
+    name, provider_id = node.name, node.provider_id
+    usable = bool(name) and not node.placeholder
+    fitting = [(p, m) for p in pools if usable for m in p.machines.with_node_name(name)]
+    past = _gone_by_id(pools, provider_id, now)
+    if usable and not past and not fitting:
+        past = _gone_by_name(pools, name, now)
+    # k3s makes an id from the Node's name. Any other id may well be that of a stranger.
+    foreign = provider_id and not provider_id.endswith(f"://{name}")
+    doubt = len(fitting) > 1 or any(foreign and m.node_name.lower() != name for _, m in fitting)
+    return Identity(
+        fitting, gone=max(past, key=lambda found: found[1].at, default=None), doubt=doubt
+    )
+
+
+def _gone_by_id(
+    pools: Collection[Pool], provider_id: str, now: float
+) -> list[tuple[Pool, Tombstone]]:
+    return [(p, t) for p in pools if (t := p.tombstones.with_provider_id(provider_id, now))]
+
+
+def _gone_by_name(pools: Collection[Pool], name: str, now: float) -> list[tuple[Pool, Tombstone]]:
+    return [(p, t) for p in pools for t in p.tombstones.with_node_name(name, now)]
+
+
+def _had(tombstone: Tombstone, provider_id: str) -> bool:
+    return tombstone.provider_id in ("", provider_id)

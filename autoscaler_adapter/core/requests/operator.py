@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autoscaler_adapter.core.model.errors import Code, RefusedError
-from autoscaler_adapter.core.model.machine import Machine, Phase, parse_pending_id
+from autoscaler_adapter.core.model.machine import Machine
 from autoscaler_adapter.core.model.pool import Change, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.requests import scaling
-from autoscaler_adapter.core.requests.identity import with_id, with_node_name
+from autoscaler_adapter.core.requests.deleting import request_deletion
+from autoscaler_adapter.core.requests.identity import NodeRef, identify
 from autoscaler_adapter.util.text import counted, some
 
 
@@ -26,8 +27,8 @@ def scale(pool: Pool, now: float, *, spec: PoolSpec, size: int) -> Change | None
             f"the backend of pool {pool.name} lists {counted(listed)}, and those go only by name",
             f"scale to {listed}, and `remove` the ones to go",
         )
-    elif size < (lowest := pool.bounds(spec)[0]):
-        cause = f"pool {pool.name} would be raised to its min of {lowest} again"
+    elif size < pool.bounds(spec)[0]:
+        cause = f"pool {pool.name} would be raised to {pool.describe_min(spec)} again"
         raise RefusedError(Code.OUT_OF_RANGE, cause, "lower min first")
     else:
         change = scaling.decrease(pool, now, spec=spec, delta=delta)
@@ -41,13 +42,13 @@ def remove(
     scaling.require_scalable(pool, spec)
     found = (_find(pool, name, now) for name in names)
     chosen = {machine.name: machine for machine in found if machine and machine.wanted}
-    running = [name for name, m in chosen.items() if m.phase is Phase.RUNNING or m.adopted]
+    running = [name for name, m in chosen.items() if m.may_hold_pods]
     if running and not force:
         cause = f"{some(running)} may hold pods, and `remove` does not drain"
         hint = "run `kubectl drain` first, then add --force"
         raise RefusedError(Code.FAILED_PRECONDITION, cause, hint)
     why = "by an operator, forced" if running else "by an operator"
-    return scaling.mark_deleting(pool, now, spec, chosen.values(), "remove", why)
+    return request_deletion(pool, now, spec, chosen.values(), "remove", why)
 
 
 def set_paused(pool: Pool, now: float, *, spec: PoolSpec | None, paused: bool) -> Change | None:
@@ -74,10 +75,14 @@ def forget(pool: Pool, now: float, *, spec: PoolSpec | None) -> Change | None:
 
 def _find(pool: Pool, name: str, now: float) -> Machine | None:
     """By any name or id that `status` shows. None if it is gone already."""
-    machine = pool.machines.by_name.get(name) or with_id(pool, name) or with_node_name(pool, name)
-    pending = parse_pending_id(name)
-    gone = pool.tombstones.with_name(pending[1] if pending else name, now)
-    if machine or gone or pool.tombstones.with_provider_id(name, now):
+    if machine := pool.machines.by_name.get(name) or pool.machines.by_backend_name.get(name):
+        return machine
+    identity = identify([pool], NodeRef(name), now)
+    machine = identity.machines[0][1] if identity.machines else None
+    if machine and identity.quarantined:
+        cause = f"the id {name!r} has just passed to machine {machine.name}"
+        raise RefusedError(Code.FAILED_PRECONDITION, cause, "if you mean that one, give its name")
+    if machine or identity.gone or pool.tombstones.with_name(name, now):
         return machine
     hint = f"`status {pool.name}` lists them; nothing was removed"
     raise RefusedError(Code.NOT_FOUND, f"pool {pool.name} has no machine {name!r}", hint)

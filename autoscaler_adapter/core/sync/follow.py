@@ -5,9 +5,10 @@ from dataclasses import replace
 from autoscaler_adapter.core.model.change import ChangeBuilder
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.listing import Listed, State
-from autoscaler_adapter.core.model.machine import Machine, Phase
+from autoscaler_adapter.core.model.machine import Machine, Phase, Tombstone
 from autoscaler_adapter.core.model.spec import PoolSpec
 
+_FORMER_NAMES_KEPT = 16
 _FAILED_SILENTLY = Fault(ErrorKind.TRANSIENT, "the backend lists it as failed")
 _OUTLIVED_DELETE = Fault(ErrorKind.TRANSIENT, "its delete succeeds, but the backend still lists it")
 
@@ -36,7 +37,7 @@ def wanted(builder: ChangeBuilder, spec: PoolSpec, machine: Machine, listed: Lis
     if listed.state is State.RUNNING and seen.provider_id:
         if seen.phase is not Phase.RUNNING:
             seen = seen.moved(Phase.RUNNING, builder.now)
-    elif listed.state is State.FAILED and seen.phase is not Phase.RUNNING and not seen.adopted:
+    elif listed.state is State.FAILED and not seen.may_hold_pods:
         if seen.phase is not Phase.FAILED:
             builder.fail(seen, listed.error or _FAILED_SILENTLY, spec)
             return
@@ -47,13 +48,19 @@ def wanted(builder: ChangeBuilder, spec: PoolSpec, machine: Machine, listed: Lis
     builder.put(seen, seen.odd_state or seen.phase)
 
 
+def inheriting(machine: Machine, earlier: Tombstone, now: float) -> Machine:
+    """The record of a machine that gets the id which `earlier` had."""
+    names = tuple(dict.fromkeys(earlier.node_names + earlier.former_names))[:_FORMER_NAMES_KEPT]
+    return replace(machine, inherited_at=now, former_names=names)
+
+
 def deleting(
     builder: ChangeBuilder, spec: PoolSpec, machine: Machine, listed: Listed, listed_at: float
 ) -> None:
     """A machine that outlives its delete is due for another."""
     seen = _identified(machine, listed)
     if listed.state is State.DELETING:
-        seen = replace(seen, error=None)
+        seen = replace(seen, error=None, odd_state=listed.backend_state)
     elif seen.deleted_at is not None and seen.deleted_at < listed_at:
         overdue = listed_at - seen.since > spec.lost_after
         seen = replace(seen, deleted_at=None, error=_OUTLIVED_DELETE if overdue else None)
@@ -68,10 +75,14 @@ def _identified(machine: Machine, listed: Listed) -> Machine:
         incarnation=listed.incarnation or machine.incarnation,
         listed=True,
         missing_since=None,
+        node_ready=None,
     )
 
 
 def _odd_state(listed: Listed) -> str:
     if listed.state is State.RUNNING:
         return "" if listed.provider_id else "running without a providerID"
-    return "" if listed.state is State.CREATING else listed.state.value
+    if listed.state is State.CREATING:
+        return ""
+    differs = listed.backend_state.lower() not in ("", listed.state)
+    return f"{listed.state} ({listed.backend_state!r})" if differs else listed.state.value

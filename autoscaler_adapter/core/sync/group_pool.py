@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from autoscaler_adapter.core.model.listing import Listed, State
 from autoscaler_adapter.core.model.machine import Machine, Phase, Reason
-from autoscaler_adapter.core.sync import follow, group_size
+from autoscaler_adapter.core.sync import group_size
 from autoscaler_adapter.core.sync.observation import Observation
 
 
@@ -17,13 +17,14 @@ class GroupObservation(Observation):
     def record_of(self, listed: Listed) -> Machine | None:
         return self.pool.machines.by_provider_id.get(listed.provider_id)
 
-    def new_record(self, listed: Listed) -> Machine:
-        machine = follow.adopted(self.builder.new_name(), listed, self.now)
-        return replace(machine, inherited_at=self._inherited_at(listed))
+    def name_for(self, listed: Listed) -> str:
+        return self.builder.new_name()
 
     def was_deleted(self, listed: Listed) -> bool:
         past = self.pool.tombstones.with_provider_id(listed.provider_id, self.now)
-        return past is not None and past.reason is Reason.DELETED and not self.group.reuses_ids
+        if past is None or past.reason is not Reason.DELETED or self.group.reuses_ids:
+            return False
+        return past.node_names[0] == listed.name and not listed.incarnation
 
     def vacancies(self, absent: list[Machine]) -> list[Machine]:
         failed = [m for m in absent if m.phase is Phase.FAILED]
@@ -31,9 +32,13 @@ class GroupObservation(Observation):
         return [*failed, *missing, *(m for m in absent if m.phase is Phase.REQUESTED)]
 
     def is_another_machine(self, machine: Machine, listed: Listed) -> bool:
-        if super().is_another_machine(machine, listed):
+        renamed = machine.backend_name not in ("", listed.name)
+        if super().is_another_machine(machine, listed) or (renamed and not machine.wanted):
             return True
         if not self.group.reuses_ids or machine.wanted or listed.state is State.DELETING:
+            return False
+        # A group that is over its size has launched nothing, so it has only forgotten our request.
+        if machine.incarnation and self.group.size < group_size.present(self.group):
             return False
         # Its removal may have worked, so the member that is listed now may be a new one.
         write = self.pool.status.group.pending if self.pool.status.group else None
@@ -47,15 +52,17 @@ class GroupObservation(Observation):
         super().follow_deleting(machine, listed)
 
     def fill(self, vacancy: Machine, listed: Listed) -> None:
-        if vacancy.listed or vacancy.provider_id:
+        if vacancy.may_hold_pods and vacancy.provider_id:
             super().fill(vacancy, listed)
             return
-        filled = replace(
-            vacancy.moved(Phase.REQUESTED, self.now),
-            created_at=vacancy.created_at or self.now,
-            inherited_at=self._inherited_at(listed),
+        request = vacancy
+        if vacancy.provider_id:
+            self.builder.drop(vacancy, Reason.LOST)
+            request = self.successor(vacancy)
+        created_at = request.created_at or self.now
+        self.follow(
+            replace(request.moved(Phase.REQUESTED, self.now), created_at=created_at), listed
         )
-        follow.wanted(self.builder, self.spec, filled, listed)
 
     def add(self, listed: Listed) -> None:
         """A member beyond the expected size is surge: it replaces one that is about to go."""
@@ -89,7 +96,3 @@ class GroupObservation(Observation):
             return False
         self.builder.update(group=replace(known, surge=known.surge - 1))
         return True
-
-    def _inherited_at(self, listed: Listed) -> float | None:
-        earlier = self.pool.tombstones.with_provider_id(listed.provider_id, self.now)
-        return self.now if self.group.reuses_ids and (earlier or self.record_of(listed)) else None

@@ -11,7 +11,7 @@ from autoscaler_adapter.core.model.spec import PoolSpec
 
 _GAVE_UP = Fault(ErrorKind.CAPACITY, "the backend could not launch it, and lowered its own size")
 _NO_ROOM = Fault(ErrorKind.QUOTA, "the group's max size has been lowered, and has no room for it")
-_NOT_SHOWN = Fault(ErrorKind.TRANSIENT, "the group has not shown our write after 10 minutes")
+_NOT_SHOWN = Fault(ErrorKind.TRANSIENT, "the group has not shown our write")
 
 
 def observe_size(builder: ChangeBuilder, spec: PoolSpec, listed: GroupListing, at: float) -> None:
@@ -19,12 +19,15 @@ def observe_size(builder: ChangeBuilder, spec: PoolSpec, listed: GroupListing, a
     pool, known = builder.result(), builder.status.group
     group = known or Group(listed.size, listed.min_size, listed.max_size)
     held = pool.desired_count + len(awaiting_removal(pool))
-    group = replace(group, surge=min(group.surge, max(0, held - listed.size)))
+    group = _with_surge(pool, spec, group, listed, at, min(group.surge, max(0, held - listed.size)))
     write = group.pending
     shown = write if write and _shown(pool, write, listed, at) else None
-    if write and not shown and write.expired(at):
+    # A removal that got no answer is planned anew, so that it cannot hold up other writes.
+    unanswered = write and write.machines and not write.accepted and not listed.reuses_ids
+    over = write and (write.expired(at) or (unanswered and at - write.tried_at >= spec.lost_after))
+    if write and not shown and over:
         _report_not_shown(builder, pool, write)
-    if write is None or shown or write.expired(at):
+    if write is None or shown or over:
         unlisted = sum(m.wanted and not m.listed for m in pool.machines.unsettled)
         needed = _cover_requests(builder, spec, listed, at, shown, held - group.surge - unlisted)
         lowered_by_others = write is None and (known is None or listed.size < known.size)
@@ -52,6 +55,20 @@ def unfilled(pool: Pool) -> list[Machine]:
 
 def present(listed: GroupListing) -> int:
     return sum(member.state is not State.DELETING for member in listed.members)
+
+
+def _with_surge(
+    pool: Pool, spec: PoolSpec, group: Group, listed: GroupListing, at: float, surge: int
+) -> Group:
+    """A surge member whose predecessor never leaves is an ordinary one, which the size must cover.
+
+    Until then it fills the place of any new request, for which the backend launches nothing.
+    """
+    since = group.surge_since or at
+    blocks_launch = surge and unfilled(pool) and present(listed) >= listed.size
+    if not surge or at - since >= (spec.lost_after if blocks_launch else spec.timeouts.create):
+        return replace(group, surge=0, surge_since=None)
+    return replace(group, surge=surge, surge_since=since)
 
 
 def _shown(pool: Pool, write: GroupWrite, listed: GroupListing, at: float) -> bool:

@@ -14,30 +14,41 @@ from autoscaler_adapter.core.model.pool import Change, Group, GroupWrite, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.sync.group_size import awaiting_removal, present, unfilled
 
-_REMOVALS_PER_WRITE = 50
+_BATCH = 50  # members to remove in one write
 
 
 def next_write(
-    pool: Pool, spec: PoolSpec, listing: Listing, now: float, *, may_remove: bool, may_resize: bool
+    pool: Pool,
+    spec: PoolSpec,
+    listing: Listing,
+    now: float,
+    *,
+    may_remove: bool,
+    may_resize: bool,
+    failed_removals: int,
 ) -> GroupWrite | None:
     """What to send next. `listing` is the latest, and already observed."""
     known, listed = pool.status.group, listing.group
     # Two pools on one group would undo each other's writes.
     if known is None or listed is None or pool.paused(spec) or pool.status.conflicts:
         return None
-    alive = {m.provider_id for m in listed.members if m.state is not State.DELETING}
-    to_remove = [m.name for m in awaiting_removal(pool) if m.provider_id in alive]
     if write := known.pending:
-        # A write whose answer was lost is sent again unchanged, once a listing would show it.
+        # A resize whose answer was lost is sent again unchanged, once a listing would show it.
         in_doubt = not write.accepted and listing.begun_at - write.tried_at >= spec.lost_after
-        allowed = may_remove if write.machines else may_resize
-        return _repeated(write, listed, to_remove, now) if in_doubt and allowed else None
-    if to_remove and may_remove:
-        batch = tuple(to_remove[: 1 if listed.reuses_ids else _REMOVALS_PER_WRITE])
-        return GroupWrite(now, listed.size, listed.size - len(batch), batch, now)
+        safe = write.size > listed.size or (listed.can_lower and write.size >= present(listed))
+        due = in_doubt and safe and may_resize and not write.machines
+        return replace(write, tried_at=now) if due else None
+    alive = {m.provider_id for m in listed.members if m.state is not State.DELETING}
+    to_remove = [machine for machine in awaiting_removal(pool) if machine.provider_id in alive]
+    batch = [m.name for m in to_remove if not m.error][: 1 if listed.reuses_ids else _BATCH]
     size = _next_size(pool, known, listed, len(to_remove))
-    due = may_resize and size != listed.size
-    return GroupWrite(now, listed.size, size, (), now) if due else None
+    if may_resize and size != listed.size and not (batch and may_remove):
+        return GroupWrite(now, listed.size, size, (), now)
+    if to_remove and may_remove:
+        # Retries go last, alone and in turn, so that one stuck member holds up nothing else.
+        batch = batch or [to_remove[failed_removals % len(to_remove)].name]
+        return GroupWrite(now, listed.size, listed.size - len(batch), tuple(batch), now)
+    return None
 
 
 def _next_size(pool: Pool, known: Group, listed: GroupListing, to_remove: int) -> int:
@@ -48,17 +59,6 @@ def _next_size(pool: Pool, known: Group, listed: GroupListing, to_remove: int) -
     if listed.size > highest and listed.can_lower and not to_remove:
         return min(listed.size, max(highest, present(listed), listed.min_size))
     return listed.size
-
-
-def _repeated(
-    write: GroupWrite, listed: GroupListing, to_remove: list[str], now: float
-) -> GroupWrite | None:
-    left = tuple(name for name in write.machines if name in to_remove)
-    if write.machines:
-        safe = bool(left) and not listed.reuses_ids
-    else:
-        safe = write.size > listed.size or (listed.can_lower and write.size >= present(listed))
-    return replace(write, machines=left, tried_at=now) if safe else None
 
 
 def write_begun(pool: Pool, now: float, *, spec: PoolSpec, write: GroupWrite) -> Change | None:

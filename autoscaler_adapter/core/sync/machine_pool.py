@@ -1,45 +1,68 @@
 """Listings of a pool whose backend makes machines under our names."""
 
-from autoscaler_adapter.core.model.errors import ErrorKind, Fault
-from autoscaler_adapter.core.model.listing import Listed
-from autoscaler_adapter.core.model.machine import Machine, Phase, Reason
-from autoscaler_adapter.core.sync import follow
-from autoscaler_adapter.core.sync.observation import APPEARS_WITHIN, Observation
+from dataclasses import replace
+from functools import cached_property
 
-_NEVER_STAYED = Fault(ErrorKind.TRANSIENT, "each machine made for it vanished before it came up")
+from autoscaler_adapter.core.model.listing import Listed, State
+from autoscaler_adapter.core.model.machine import Machine, Phase, Reason
+from autoscaler_adapter.core.model.names import is_generated
+from autoscaler_adapter.core.requests.identity import ID_QUARANTINE
+from autoscaler_adapter.core.sync.observation import Observation
 
 
 class MachineObservation(Observation):
     def record_of(self, listed: Listed) -> Machine | None:
         return self.pool.machines.by_name.get(listed.name)
 
-    def new_record(self, listed: Listed) -> Machine:
-        return follow.adopted(listed.name, listed, self.now)
+    def name_for(self, listed: Listed) -> str:
+        return listed.name
 
     def was_deleted(self, listed: Listed) -> bool:
         past = self.pool.tombstones.with_name(listed.name, self.now)
-        same = past is not None and past.provider_id in ("", listed.provider_id)
-        return past is not None and same and past.reason is Reason.DELETED
+        if past is None or past.reason is not Reason.DELETED:
+            return False
+        # A late create of ours can bring one back. Any other name may be a new machine's by now.
+        ours = is_generated(listed.name, self.pool.name)
+        lagging = self.now - past.at < ID_QUARANTINE and not listed.incarnation
+        return (ours or lagging) and past.provider_id in ("", listed.provider_id)
 
     def vacancies(self, absent: list[Machine]) -> list[Machine]:
         return [m for m in absent if m.listed and m.phase is not Phase.FAILED]
+
+    def fill(self, vacancy: Machine, listed: Listed) -> None:
+        if vacancy.name != listed.name or vacancy.may_hold_pods:
+            super().fill(vacancy, listed)
+            return
+        self.builder.drop(vacancy, Reason.LOST)  # the backend has launched it again
+        again = replace(self.successor(vacancy), name=listed.name, created_at=vacancy.created_at)
+        self.follow(again, listed)
+
+    def claimed(self, listed: Listed) -> bool:
+        holder = self.pool.machines.by_provider_id.get(listed.provider_id)
+        if holder and not holder.wanted and holder.name not in self._listed_names:
+            # Its id has gone to another machine, so it is gone, and must get no further delete.
+            self.builder.drop(holder, Reason.DELETED)
+            self.present.add(holder.name)
+        return super().claimed(listed)
+
+    def follow_deleting(self, machine: Machine, listed: Listed) -> None:
+        at = self.listing.begun_at
+        stuck = listed.state is State.DELETING and at >= machine.deadline(self.spec.timeouts)
+        if stuck and machine.deleted_at is not None and machine.deleted_at < at:
+            machine = replace(machine, deleted_at=None)
+        super().follow_deleting(machine, listed)
 
     def absent_while_deleting(self, machine: Machine) -> None:
         # Until a delete has succeeded, a create may still be on its way.
         if machine.deleted_at is not None and machine.deleted_at < self.listing.begun_at:
             self.builder.drop(machine, Reason.DELETED)
+        elif machine.listed:
+            self.builder.put(replace(machine, listed=False), "no longer listed")
 
     def conclude(self) -> None:
         super().conclude()
         self.builder.update(group=None)  # its driver may have been a group driver before
 
-    def request_replacement(self, lost: Machine) -> None:
-        """A request keeps its age until a machine comes up, or it could be replaced for ever."""
-        if lost.phase is Phase.RUNNING or lost.adopted:
-            self.builder.request(1)
-            return
-        successor = Machine(self.builder.new_name(), Phase.REQUESTED, self.now, lost.recorded_at)
-        if self.now - lost.recorded_at >= APPEARS_WITHIN:
-            self.builder.fail(successor, _NEVER_STAYED, self.spec)
-        else:
-            self.builder.put(successor, "requested")
+    @cached_property
+    def _listed_names(self) -> set[str]:
+        return {listed.name for listed in self.listing.machines}

@@ -5,20 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from autoscaler_adapter.core.model.change import ChangeBuilder
-from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.health import mass_loss
 from autoscaler_adapter.core.model.limits import MAX_RECORDS
 from autoscaler_adapter.core.model.listing import Listed, Listing, State
 from autoscaler_adapter.core.model.machine import Machine, Phase, Reason
-from autoscaler_adapter.core.model.pool import Change
+from autoscaler_adapter.core.model.pool import Change, Leaving
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.sync import follow
+from autoscaler_adapter.core.sync.timeouts import fail_overdue
 from autoscaler_adapter.util.text import counted
 
-# The autoscaler gives up after 15 minutes, and from 1.35 backs off only if we failed it first.
-APPEARS_WITHIN = 14 * 60.0
 _CONFLICTS_SHOWN = 3
-_NEVER_APPEARED = Fault(ErrorKind.TRANSIENT, "the backend has not listed it after 14 minutes")
 
 Owner = Callable[[str], str | None]
 """The other configured pool that holds a providerID, if there is one."""
@@ -34,6 +31,7 @@ class Observation(ABC):
     recheck: bool
     present: set[str] = field(default_factory=set)  # names of the records that are listed
     unknown: list[Listed] = field(default_factory=list)
+    leaving: list[Listed] = field(default_factory=list)  # deleting, though we did not ask
     conflicts: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -43,8 +41,8 @@ class Observation(ABC):
     def record_of(self, listed: Listed) -> Machine | None: ...
 
     @abstractmethod
-    def new_record(self, listed: Listed) -> Machine:
-        """The record of a machine that we did not ask for."""
+    def name_for(self, listed: Listed) -> str:
+        """Our name for a machine that we did not ask for."""
 
     @abstractmethod
     def was_deleted(self, listed: Listed) -> bool:
@@ -63,7 +61,15 @@ class Observation(ABC):
 
     def run(self) -> Change | None:
         # Each step counts on those before it being complete.
-        for step in (self.match, self.adopt, self.find_absent, self.conclude, self.replace_lost):
+        steps = (
+            self.match,
+            self.adopt,
+            self.find_absent,
+            self.conclude,
+            self.replace_lost,
+            self.expire,
+        )
+        for step in steps:
             step()
             if self.full:
                 break
@@ -72,10 +78,11 @@ class Observation(ABC):
     def match(self) -> None:
         for listed in self.listing.machines:
             machine = self.record_of(listed)
-            if machine is None:
-                if listed.state is not State.DELETING:
-                    self.unknown.append(listed)
-            elif listed.state is not State.DELETING or not machine.wanted:
+            if listed.state is State.DELETING and (machine is None or machine.wanted):
+                self.leaving.append(listed)
+            elif machine is None:
+                self.unknown.append(listed)
+            else:
                 self.present.add(machine.name)
                 if not follow.unchanged(machine, listed):
                     self.update(machine, listed)
@@ -85,14 +92,33 @@ class Observation(ABC):
     def update(self, machine: Machine, listed: Listed) -> None:
         if listed.provider_id != machine.provider_id and self.claimed(listed):
             listed = replace(listed, provider_id="")
-        if self.is_another_machine(machine, listed):
-            self.builder.drop(machine, Reason.LOST if machine.wanted else Reason.DELETED)
-            if listed.state is not State.DELETING:
-                self.builder.put(self.new_record(listed), "adopted")
+        if not self.is_another_machine(machine, listed):
+            (self.follow if machine.wanted else self.follow_deleting)(machine, listed)
         elif machine.wanted:
-            follow.wanted(self.builder, self.spec, machine, listed)
+            self.fill(machine, listed)
         else:
-            self.follow_deleting(machine, listed)
+            self.builder.drop(machine, Reason.DELETED)
+            if listed.state is not State.DELETING:
+                self.unknown.append(listed)
+
+    def follow(self, machine: Machine, listed: Listed) -> None:
+        if listed.provider_id != machine.provider_id:
+            machine = self.with_inheritance(machine, listed)
+        follow.wanted(self.builder, self.spec, machine, listed)
+
+    def new_record(self, listed: Listed) -> Machine:
+        return self.with_inheritance(
+            follow.adopted(self.name_for(listed), listed, self.now), listed
+        )
+
+    def with_inheritance(self, machine: Machine, listed: Listed) -> Machine:
+        earlier = self.builder.last_holder(listed.provider_id)
+        if earlier is None:
+            return machine
+        reused = listed.incarnation or (self.listing.group and self.listing.group.reuses_ids)
+        if earlier.reason is Reason.LOST and earlier.node_names[0] == listed.name and not reused:
+            return replace(machine, former_names=earlier.former_names)  # the same one is back
+        return follow.inheriting(machine, earlier, self.now)
 
     def is_another_machine(self, machine: Machine, listed: Listed) -> bool:
         """Whether a new machine has the record's name or id."""
@@ -107,6 +133,8 @@ class Observation(ABC):
         if not listed.provider_id:
             return False
         holder = self.pool.machines.by_provider_id.get(listed.provider_id)
+        if holder and self.builder.dropped(holder):
+            return False
         pool = None if holder else self.owner(listed.provider_id)
         if holder or pool:
             held_by = f"machine {holder.name}" if holder else f"pool {pool}"
@@ -160,10 +188,6 @@ class Observation(ABC):
             self.builder.put(replace(machine, listed=False), "no longer listed")
         elif machine.listed:
             self.vanished(machine)
-        elif machine.sighting or machine.created_at is None:
-            pass  # a sighted Node may hold pods, and a failed machine is deleted undrained
-        elif self.listing.begun_at - machine.created_at >= APPEARS_WITHIN:
-            self.builder.fail(machine, _NEVER_APPEARED, self.spec)
 
     def vanished(self, machine: Machine) -> None:
         if machine.missing_since is None:
@@ -180,6 +204,19 @@ class Observation(ABC):
             self.builder.note(f"the backend lists {counted(len(self.listing.machines))}")
         shown = tuple(sorted(self.conflicts)[:_CONFLICTS_SHOWN])
         self.builder.update(listed=True, list_error=None, list_failing_since=None, conflicts=shown)
+        self.track_leaving(status.leaving)
+
+    def track_leaving(self, known: Leaving | None) -> None:
+        same = (listed for listed in self.leaving if known and listed.name == known.name)
+        leaving = None
+        if listed := next(same, None) or next(iter(self.leaving), None):
+            since = known.since if known and known.name == listed.name else self.listing.begun_at
+            leaving = Leaving(listed.name, since, listed.backend_state or listed.state)
+        if leaving != known:
+            self.builder.note(
+                f"{leaving.name} is {leaving.state}" if leaving else "none is leaving"
+            )
+            self.builder.update(leaving=leaving)
 
     def replace_lost(self) -> None:
         pool = self.builder.result()
@@ -193,8 +230,15 @@ class Observation(ABC):
             if missing_for > 0 and missing_for >= self.spec.lost_after:
                 self.builder.drop(machine, Reason.LOST)
                 if surplus <= 0:
-                    self.request_replacement(machine)
+                    self.builder.put(self.successor(machine), "requested")
                 surplus -= 1
 
-    def request_replacement(self, lost: Machine) -> None:
-        self.builder.request(1)
+    def successor(self, lost: Machine) -> Machine:
+        """A request keeps its age until a machine comes up, or it could be replaced for ever."""
+        request = Machine(self.builder.new_name(), Phase.REQUESTED, self.now, self.now)
+        if lost.may_hold_pods:
+            return request
+        return replace(request, recorded_at=lost.recorded_at, lost_launches=lost.lost_launches + 1)
+
+    def expire(self) -> None:
+        fail_overdue(self.builder, self.spec, self.listing.begun_at, self.listing.group)

@@ -8,9 +8,9 @@ from autoscaler_adapter.core.model.pool import Change, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.sync.group_pool import GroupObservation
 from autoscaler_adapter.core.sync.machine_pool import MachineObservation
-from autoscaler_adapter.core.sync.observation import APPEARS_WITHIN, Owner
+from autoscaler_adapter.core.sync.observation import Owner
 
-__all__ = ["APPEARS_WITHIN", "Owner", "listing_failed", "observe"]
+__all__ = ["Owner", "listing_failed", "observe"]
 
 
 def observe(

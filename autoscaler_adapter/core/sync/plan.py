@@ -1,10 +1,10 @@
 """Which driver calls are due, and what their outcomes mean."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from itertools import islice
 
 from autoscaler_adapter.core.model.change import ChangeBuilder
 from autoscaler_adapter.core.model.errors import Fault
@@ -13,12 +13,15 @@ from autoscaler_adapter.core.model.machine import Machine, Phase
 from autoscaler_adapter.core.model.pool import Change, GroupWrite, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.sync import group_writes
+from autoscaler_adapter.core.sync.clock import Instant
+from autoscaler_adapter.core.sync.timeouts import next_deadline
 from autoscaler_adapter.util.backoff import BACKEND_CALL, NO_RETRY, Backoff, Retry
 
 _LISTING_GAP = 0.25
 _GRID_STEPS = 10
 # A size is written against the size just read, since others may be changing it too.
 _FRESH_FOR = 1.0
+_STARVED_AFTER = 3.0
 
 
 class Verb(StrEnum):
@@ -41,17 +44,23 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """What a leader knows of a pool besides its stored state. Losing it costs only time."""
+    """What a leader knows of a pool besides its stored state. Its times are monotonic."""
 
     listing: Listing | None = None  # the latest, if it succeeded and is stored
+    listing_begun_at: float = 0.0
     listed_at: float = 0.0
     list_retry: Retry = NO_RETRY
-    busy: frozenset[str] = frozenset()  # machines with a call in flight; "" is the group
+    busy: Mapping[str, Verb] = field(default_factory=dict)  # calls by machine; "" is the group
+    last_verb: Verb | None = None
+    called_at: float = 0.0
     retries: Mapping[tuple[Verb, str], Retry] = field(default_factory=dict)
     wrote_at: float = 0.0
 
-    def begun(self, calls: list[Call]) -> "Progress":
-        return replace(self, busy=self.busy.union(call.name for call in calls))
+    def begun(self, calls: list[Call], now: float) -> "Progress":
+        if not calls:
+            return self
+        busy = {**self.busy, **{call.name: call.verb for call in calls}}
+        return replace(self, busy=busy, last_verb=calls[-1].verb, called_at=now)
 
     def ended(self, call: Call, now: float, *, failed: bool, wait: float = 0.0) -> "Progress":
         key = (call.verb, call.name)
@@ -61,12 +70,19 @@ class Progress:
             retries[key] = retries.get(key, NO_RETRY).after_failure(BACKEND_CALL, now, wait)
         else:
             retries.pop(key, None)
-        return replace(self, busy=self.busy - {call.name}, retries=retries, wrote_at=now)
+        busy = {name: verb for name, verb in self.busy.items() if name != call.name}
+        return replace(self, busy=busy, retries=retries, wrote_at=now)
 
-    def listed(self, listing: Listing, pool: Pool, now: float) -> "Progress":
+    def listed(self, listing: Listing, pool: Pool, begun_at: float, now: float) -> "Progress":
         known = pool.machines.by_name
-        retries = {key: r for key, r in self.retries.items() if not key[1] or key[1] in known}
-        return replace(self, listing=listing, listed_at=now, list_retry=NO_RETRY, retries=retries)
+        return replace(
+            self,
+            listing=listing,
+            listing_begun_at=begun_at,
+            listed_at=now,
+            list_retry=NO_RETRY,
+            retries={key: r for key, r in self.retries.items() if not key[1] or key[1] in known},
+        )
 
     def not_listed(self, now: float, interval: float, wait: float = 0.0) -> "Progress":
         backoff = Backoff(BACKEND_CALL.first, min(interval, BACKEND_CALL.longest))
@@ -78,18 +94,20 @@ class Progress:
         if self.listing is None or name in self.busy:
             return False
         retry = self.retries.get((verb, name))
-        return not retry or (retry.not_before <= now and retry.failed_at < self.listing.begun_at)
+        return not retry or (retry.not_before <= now and retry.failed_at < self.listing_begun_at)
 
 
-def due_calls(pool: Pool, spec: PoolSpec, progress: Progress, now: float, slots: int) -> list[Call]:
-    """The calls to start now, so that at most `slots` are in flight."""
+def due_calls(
+    pool: Pool, spec: PoolSpec, progress: Progress, now: Instant, slots: int
+) -> list[Call]:
+    """The calls to start now. `slots` is how many the driver takes at once."""
     listing = progress.listing
     if listing is None or not pool.status.listed or pool.paused(spec):
         return []
     if listing.group is None:
-        free = max(0, slots - len(progress.busy))
-        return list(islice(_machine_calls(pool, progress, now), free))
-    fresh = listing.begun_at > progress.wrote_at and now - progress.listed_at <= _FRESH_FOR
+        return _machine_calls(pool, progress, now.monotonic, slots)
+    fresh = progress.listing_begun_at > progress.wrote_at
+    fresh = fresh and now.monotonic - progress.listed_at <= _FRESH_FOR
     write = _group_write(pool, spec, progress, now) if fresh else None
     if write is None:
         return []
@@ -99,16 +117,18 @@ def due_calls(pool: Pool, spec: PoolSpec, progress: Progress, now: float, slots:
 
 
 def listing_due_at(
-    pool: Pool, spec: PoolSpec, progress: Progress, now: float, interval: float
+    pool: Pool, spec: PoolSpec, progress: Progress, now: Instant, interval: float
 ) -> float:
     """Soon after a write, then ever less often, until it is once an interval."""
     listing = progress.listing
     if listing is None:
         return progress.list_retry.not_before
-    if listing.begun_at <= progress.wrote_at or _group_write(pool, spec, progress, now):
+    if progress.listing_begun_at <= progress.wrote_at or _group_write(pool, spec, progress, now):
         gap = _LISTING_GAP
     elif any(pool.machines.unsettled):
-        gap = max(_LISTING_GAP, progress.listed_at - progress.wrote_at)
+        # A request fails only on a listing from after its deadline.
+        left = next_deadline(pool, spec, listing.begun_at) - listing.begun_at
+        gap = max(_LISTING_GAP, min(progress.listed_at - progress.wrote_at, left))
     else:
         # On a grid, so that idle pools wake the process together and not one by one.
         step = interval / _GRID_STEPS
@@ -116,26 +136,62 @@ def listing_due_at(
     return progress.listed_at + min(gap, interval)
 
 
-def retry_due_at(pool: Pool, progress: Progress, now: float) -> float:
-    """When the next backoff ends."""
-    retries = (pool.status.raise_to_min, *progress.retries.values())
-    return min((retry.not_before for retry in retries if retry.not_before > now), default=math.inf)
+def next_wake_at(pool: Pool, spec: PoolSpec, progress: Progress, now: Instant) -> float:
+    """When the next backoff or other wait ends."""
+    ends = [retry.not_before for retry in progress.retries.values()]
+    ends.append(now.monotonic_at(pool.status.raise_to_min.not_before))
+    if progress.busy:
+        ends.append(progress.called_at + _STARVED_AFTER)
+    if progress.listing is None:
+        ends.append(now.monotonic_at(next_deadline(pool, spec, now.wall)))
+    return min((end for end in ends if end > now.monotonic), default=math.inf)
 
 
-def _group_write(pool: Pool, spec: PoolSpec, progress: Progress, now: float) -> GroupWrite | None:
+def _group_write(pool: Pool, spec: PoolSpec, progress: Progress, now: Instant) -> GroupWrite | None:
     if progress.listing is None or progress.listing.group is None:
         return None
-    remove, resize = (progress.allows(verb, "", now) for verb in (Verb.REMOVE, Verb.RESIZE))
     return group_writes.next_write(
-        pool, spec, progress.listing, now, may_remove=remove, may_resize=resize
+        pool,
+        spec,
+        progress.listing,
+        now.wall,
+        may_remove=progress.allows(Verb.REMOVE, "", now.monotonic),
+        may_resize=progress.allows(Verb.RESIZE, "", now.monotonic),
+        failed_removals=progress.retries.get((Verb.REMOVE, ""), NO_RETRY).failures,
     )
 
 
-def _machine_calls(pool: Pool, progress: Progress, now: float) -> Iterator[Call]:
+def _machine_calls(pool: Pool, progress: Progress, now: float, slots: int) -> list[Call]:
+    """Each free slot goes to the verb that has fewer calls in flight, or else they take turns."""
+    in_flight = Counter(progress.busy.values())
+    free, verbs = slots - len(progress.busy), {Verb.CREATE, Verb.DELETE}
+    if free == 0 and slots > 1 and now >= progress.called_at + _STARVED_AFTER:
+        # Calls that hang must not shut out the other verb. With one slot, the driver needs order.
+        free, verbs = 1, verbs - in_flight.keys()
+    queues = {verb: _waiting_for(verb, pool, progress, now) for verb in sorted(verbs)}
+    calls: list[Call] = []
+    while queues and len(calls) < free:
+        verb = min(queues, key=lambda v: (in_flight[v], v is progress.last_verb))
+        if machine := next(queues[verb], None):
+            in_flight[verb] += 1
+            # The id of a machine that is no longer listed may have gone to another.
+            listed = machine.listed and machine.missing_since is None
+            calls.append(Call(verb, machine.name, machine.provider_id if listed else ""))
+        else:
+            del queues[verb]
+    return calls
+
+
+def _waiting_for(verb: Verb, pool: Pool, progress: Progress, now: float) -> Iterator[Machine]:
+    """First attempts, and then the retries that have waited longest."""
+    tried = []
     for machine in pool.machines.unsettled:
-        verb = _needs(machine)
-        if verb and progress.allows(verb, machine.name, now):
-            yield Call(verb, machine.name, machine.provider_id)
+        if _needs(machine) is verb and progress.allows(verb, machine.name, now):
+            if (verb, machine.name) in progress.retries:
+                tried.append(machine)
+            else:
+                yield machine
+    yield from sorted(tried, key=lambda machine: progress.retries[verb, machine.name].failed_at)
 
 
 def _needs(machine: Machine) -> Verb | None:

@@ -49,6 +49,9 @@ def repair(
         if key in alive:
             alive.remove(key)
             found = Machine(machine.name, Phase.CREATING, now, machine.recorded_at, created_at=now)
+            found = replace(
+                found, inherited_at=machine.inherited_at, former_names=machine.former_names
+            )
             kept.append(replace(found, provider_id=key if listing.group else "", adopted=True))
         elif machine.phase in (Phase.REQUESTED, Phase.FAILED) and not machine.listed:
             kept.append(replace(machine, provider_id=""))

@@ -1,6 +1,6 @@
 """The decisions that time and the config call for, with no news from the backend."""
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import replace
 
 from autoscaler_adapter.core.model.change import ChangeBuilder
@@ -10,13 +10,17 @@ from autoscaler_adapter.core.model.limits import MACHINES_PER_WRITE, MAX_RECORDS
 from autoscaler_adapter.core.model.machine import Phase
 from autoscaler_adapter.core.model.pool import Change, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
-from autoscaler_adapter.core.requests.identity import SIGHTING_LASTS
+from autoscaler_adapter.core.requests.sightings import SIGHTING_LASTS
+from autoscaler_adapter.core.sync.timeouts import fail_overdue
 from autoscaler_adapter.util.backoff import NO_RETRY
 
 _LISTING_PATIENCE = 60.0
 
 
-def review(pool: Pool, now: float, *, spec: PoolSpec, busy: Container[str]) -> Change | None:
+def review(
+    pool: Pool, now: float, *, spec: PoolSpec, busy: Container[str], unlistable: bool
+) -> Change | None:
+    """`unlistable` is whether this leader's own latest listing failed."""
     if pool.corruption or not pool.status.listed:
         return None
     builder = ChangeBuilder(pool, now)
@@ -26,6 +30,8 @@ def review(pool: Pool, now: float, *, spec: PoolSpec, busy: Container[str]) -> C
     if not pool.paused(spec):
         if pool.status.list_error:
             _fail_unstarted(builder, spec, pool.status.list_error, busy)
+            if unlistable:
+                fail_overdue(builder, spec, now)
         else:
             _keep_min(builder, spec)
     return builder.change("review")
@@ -42,6 +48,19 @@ def announce(pool: Pool, now: float, *, spec: PoolSpec | None) -> Change | None:
     news = [str(condition) for condition in current if condition.type not in pool.status.announced]
     news += [f"{kind} cleared" for kind in pool.status.announced if kind not in types]
     return Change("condition", "; ".join(news), status=replace(pool.status, announced=types))
+
+
+def review_abandoned(pool: Pool, now: float, *, configured: Collection[Pool]) -> Change | None:
+    """Note whether a configured pool has adopted the machines of one that is out of the config."""
+    if pool.corruption or not pool.status.listed:
+        return None
+    ids = pool.machines.by_provider_id.keys()
+    shared = ((p.name, ids & p.machines.by_provider_id.keys()) for p in configured)
+    conflicts = sorted(f"{min(held)} belongs to pool {name}" for name, held in shared if held)
+    builder = ChangeBuilder(pool, now)
+    builder.update(conflicts=tuple(conflicts[:1]))
+    builder.note(conflicts[0] if conflicts else "no other pool has its machines")
+    return builder.change("review")
 
 
 def announce_corruption(pool: Pool, now: float) -> Change | None:
@@ -69,7 +88,7 @@ def _keep_min(builder: ChangeBuilder, spec: PoolSpec) -> None:
     if pool.desired_count < lowest:
         if builder.now >= retry.not_before:
             room = MAX_RECORDS - len(pool.machines)
-            builder.note(f"raised to its min of {lowest}")
+            builder.note(f"raised to {pool.describe_min(spec)}")
             builder.request(min(lowest - pool.desired_count, room, MACHINES_PER_WRITE))
     elif retry.failures and all(m.phase is Phase.RUNNING for m in pool.machines.unsettled):
         builder.note("healthy again")

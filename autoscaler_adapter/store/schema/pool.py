@@ -6,7 +6,14 @@ from typing import Any
 from autoscaler_adapter.core.model.checksum import Checksums
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Sighting, Tombstone
-from autoscaler_adapter.core.model.pool import Corruption, Group, GroupWrite, Pool, PoolStatus
+from autoscaler_adapter.core.model.pool import (
+    Corruption,
+    Group,
+    GroupWrite,
+    Leaving,
+    Pool,
+    PoolStatus,
+)
 from autoscaler_adapter.core.sync.repair import find_corruption
 from autoscaler_adapter.store.schema.codec import (
     BOOL,
@@ -25,7 +32,13 @@ SCHEMA_VERSION = 1
 
 _REASON = one_of(Reason, named=Reason.DELETED, cancelled=Reason.CANCELLED, lost=Reason.LOST)
 _FAULT = Record(Fault, kind=Field("kind", one_of(ErrorKind)), message=Field("message", TEXT))
-_SIGHTING = Record(Sighting, provider_id=Field("providerID", TEXT), at=Field("at", TIME))
+_SIGHTING = Record(
+    Sighting,
+    provider_id=Field("providerID", TEXT),
+    at=Field("at", TIME),
+    node=Field("node", TEXT, ""),
+    ambiguous=Field("ambiguous", BOOL, False),
+)
 
 MACHINE = Record(
     Machine,
@@ -37,6 +50,9 @@ MACHINE = Record(
     backend_name=Field("backendName", TEXT, ""),
     incarnation=Field("incarnation", TEXT, ""),
     inherited_at=Field("inheritedAt", TIME, None),
+    former_names=Field("formerNames", tuple_of(TEXT), ()),
+    joined_as=Field("joinedAs", TEXT, ""),
+    lost_launches=Field("lostLaunches", INT, 0),
     listed=Field("listed", BOOL, False),
     adopted=Field("takenIn", BOOL, False),
     created_at=Field("createdAt", TIME, None),
@@ -46,6 +62,7 @@ MACHINE = Record(
     error=Field("error", _FAULT, None),
     sighting=Field("sighting", _SIGHTING, None),
     unregistered=Field("unregistered", BOOL, False),
+    node_ready=Field("nodeReady", BOOL, None),
 )
 TOMBSTONE = Record(
     Tombstone,
@@ -54,6 +71,8 @@ TOMBSTONE = Record(
     at=Field("at", TIME),
     provider_id=Field("providerID", TEXT, ""),
     backend_name=Field("backendName", TEXT, ""),
+    joined_as=Field("joinedAs", TEXT, ""),
+    former_names=Field("formerNames", tuple_of(TEXT), ()),
 )
 _RETRY = Record(
     Retry,
@@ -76,10 +95,14 @@ _GROUP = Record(
     min=Field("min", INT),
     max=Field("max", INT),
     surge=Field("spares", INT, 0),
+    surge_since=Field("surgeSince", TIME, None),
     pending=Field("pending", _GROUP_WRITE, None),
     drifted_from=Field("driftedFrom", INT, None),
     lost_to_drift=Field("shed", INT, 0),
     problem=Field("problem", TEXT, ""),
+)
+_LEAVING = Record(
+    Leaving, name=Field("name", TEXT), since=Field("since", TIME), state=Field("state", TEXT)
 )
 _STATUS = Record(
     PoolStatus,
@@ -91,6 +114,7 @@ _STATUS = Record(
     conflicts=Field("conflicts", tuple_of(TEXT), ()),
     announced=Field("announced", tuple_of(TEXT), ()),
     group=Field("group", _GROUP, None),
+    leaving=Field("leaving", _LEAVING, None),
 )
 
 
