@@ -68,7 +68,7 @@ constraints: | $(BIN)/uv ## Update constraints.txt; UPGRADE=--upgrade moves ever
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --universal --python-version 3.11 \
 		--no-annotate --custom-compile-command 'make constraints' $(UPGRADE) -o constraints.txt
 
-$(VENV): pyproject.toml $(wildcard constraints.txt) | $(BIN)/uv
+$(VENV): pyproject.toml constraints.txt | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt -b constraints.txt \
 		--editable '.[dev]'
 	@touch $@

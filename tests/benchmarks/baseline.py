@@ -21,7 +21,6 @@ async def main(address, uri, name):
     real, scratch = client[name], client[f"{name}_bare"]
     ready = b""
     samples = {}
-    session = await client.start_session()
 
     async def nothing(request, context):
         return b""
@@ -51,12 +50,14 @@ async def main(address, uri, name):
                 for index in (await real[kind].index_information()).values():
                     await scratch[kind].create_index(index["key"])
         key, started = secrets.token_hex(12), time.perf_counter()
+        session = await client.start_session()
         session.start_transaction(ReadConcern("snapshot"), WriteConcern("majority"))
         pool = samples["pools"] | {"stamp": key}
         await scratch.pools.replace_one({"_id": "first"}, pool, session=session)
         await scratch.machines.insert_one({"_id": key, **samples["machines"]}, session=session)
         await scratch.history.insert_one({"_id": key, **samples["history"]}, session=session)
         await session.commit_transaction()
+        await session.end_session()
         return str(time.perf_counter() - started).encode()
 
     methods = {

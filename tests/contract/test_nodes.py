@@ -82,7 +82,7 @@ def test_a_deleted_machines_node_goes_a_strangers_stays_and_history_says_why(pla
     entries = json.loads(adapter.cli("history", "--machine", provider_id, "-o", "json").stdout)
     told = [(e["actor"].partition(":")[0], e["detail"]) for e in entries["entries"]]
     assert ("reconciler", f"filled in the Node's providerID: {provider_id} on {name}") in told
-    assert ("grpc", f"named for removal (scale-down): {name}") in told
+    assert ("grpc", f"deletion requested (scale-down): {name}") in told
     assert told[-1] == ("reconciler", f"deleted the Node of a gone machine: {name}")
     assert "cannot tend" not in adapter.log()
 

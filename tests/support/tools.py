@@ -14,6 +14,7 @@ PACKAGES = {
     "etcd": ("etcd", "3.4"),
     "helm": ("kubernetes-helm", "4.2"),
     "tofu": ("opentofu", "1.11"),
+    "terraform-provider-local": ("terraform-provider-local", "2.9"),
     "tini": ("tini", "0.19"),
     "bwrap": ("bubblewrap", "0.11"),
     "kube-apiserver": ("kubernetes-server", "1.34"),
