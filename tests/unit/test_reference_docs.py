@@ -3,7 +3,7 @@
 import ast
 import re
 from pathlib import Path
-from pkgutil import iter_modules
+from pkgutil import iter_modules, resolve_name
 from typing import get_args
 
 import pytest
@@ -144,3 +144,15 @@ def test_every_test_that_the_docs_name_exists():
     named = re.findall(r"`(test_\w+)`", "".join(page.read_text() for page in PAGES))
     assert len(named) > 8
     assert [name for name in named if name not in tests] == []
+
+
+def test_the_files_and_functions_that_the_contributors_page_names_exist():
+    page, root = (DOCS / "contributing.md").read_text(), DOCS.parent
+    paths = re.findall(r"`(\w[\w/]*(?:/|\.py|\.txt|\.toml|\.yaml))`", page)
+    bases = root, root / "autoscaler_adapter", root / "tests"
+    assert [path for path in paths if not any((base / path).exists() for base in bases)] == []
+
+    names = re.findall(r"`([\w.]+)`\s+in\s+`([\w/]+?)(?:/__init__)?\.py`", page)
+    assert len(names) > 20
+    for name, module in names:
+        resolve_name(f"autoscaler_adapter.{module.replace('/', '.')}:{name}")
