@@ -1,4 +1,5 @@
 import contextlib
+import re
 
 import pytest
 
@@ -21,6 +22,14 @@ def autoscaler_binary(request):
 
 
 @pytest.fixture
+def minor(autoscaler_binary):
+    """The 36 of 1.36."""
+    if not (version := re.search(r"1\.(\d+)", autoscaler_binary.name)):
+        pytest.skip("this test needs the version: name the binary like cluster-autoscaler-1.36")
+    return int(version[1])
+
+
+@pytest.fixture
 def kube(tmp_path):
     with ControlPlane(tmp_path) as control_plane:
         yield control_plane
@@ -30,16 +39,19 @@ def kube(tmp_path):
 def autoscale(autoscaler_binary, kube, make_adapter, tmp_path):
     """Starts kubelets and an autoscaler for an adapter. Other keywords are autoscaler flags.
 
+    With `kubelets=False`, the test makes the Nodes itself.
+
     It asks for `make_adapter` only so as to end before the adapters do.
     """
     with contextlib.ExitStack() as running:
 
-        def start(adapter, *, cloud_config=None, kubeconfig=None, remove_nodes=True, **flags):
-            running.enter_context(Kubelets(kube, adapter, remove_nodes))
+        def start(adapter, *, cloud_config=None, kubelets=True, remove_nodes=True, **flags):
+            if kubelets:
+                running.enter_context(Kubelets(kube, adapter, remove_nodes))
             autoscaler = Autoscaler(
                 autoscaler_binary,
                 tmp_path,
-                kubeconfig or kube.kubeconfig,
+                kube.kubeconfig,
                 {"address": adapter.address, **(cloud_config or {})},
                 **flags,
             )

@@ -30,12 +30,6 @@ FROZEN_FOR = 25
 TAINT = {"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"}
 
 
-def tag_of(binary):
-    if not (version := re.search(r"1\.\d+", binary.name)):
-        pytest.skip("the chart needs the version: name the binary like cluster-autoscaler-1.36")
-    return f"v{version[0]}.0"
-
-
 def connect(adapter, tls):
     """Call the adapter with the autoscaler's certificate, the only one that it lets in."""
     files = [(tls / name).read_bytes() for name in ("ca.crt", "tls.key", "tls.crt")]
@@ -48,7 +42,7 @@ def connect(adapter, tls):
 
 
 @pytest.fixture(params=[1, 2], ids=["alone", "elected"])
-def installed(request, autoscaler_binary, kube, mongo, database, tmp_path):
+def installed(request, autoscaler_binary, minor, kube, mongo, database, tmp_path):
     """An adapter and an autoscaler. With two replicas, the one that runs must win an election."""
     adapter = Adapter(
         tmp_path, {"general": {}}, mongo={"uri": mongo.uri, "database": database.name}
@@ -59,7 +53,7 @@ def installed(request, autoscaler_binary, kube, mongo, database, tmp_path):
         "mongodb": {"uriSecret": "mongo", "database": database.name},
         "autoscaler": {
             "replicas": request.param,
-            "image": {"tag": tag_of(autoscaler_binary)},
+            "image": {"tag": f"v1.{minor}.0"},
             "args": SHORT_WAITS,
         },
     }

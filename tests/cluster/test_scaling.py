@@ -41,6 +41,61 @@ def test_pods_go_to_a_second_pool_when_the_first_has_no_capacity(kube, make_adap
     assert adapter.target("first") == 0
 
 
+def test_pods_go_to_a_second_pool_when_create_only_ever_exits_with_1(
+    kube, make_adapter, autoscale, tmp_path
+):
+    backend = ScriptedBackend(tmp_path / "first")
+    backend.script("create", status=1, stderr="no such template")
+    adapter = make_adapter(
+        {
+            "first": {"driver": backend.driver, "timeouts": {"create": "6s"}},
+            "second": {"node": {"cpu": 2.5, "memory": "8Gi"}},
+        },
+        reconcile={"interval": "1s"},
+    )
+    autoscaler = autoscale(adapter)
+
+    kube.add_pods("web", 2, WHOLE_NODE | {"memory": "3Gi"})
+    assert list(pools_of_pods(kube, autoscaler).values()) == ["second"] * 2
+    assert autoscaler.scale_ups() == [("first", 2), ("second", 2)]
+    assert "no such template" in autoscaler.log()
+    adapter.wait_running("first", 0)
+
+
+def test_a_spot_wave_heals_while_another_pool_scales(
+    kube, make_adapter, autoscale, minor, tmp_path
+):
+    names = [f"spot-{n}" for n in range(6)]
+    backend = ScriptedBackend(tmp_path / "spot", names)
+    adapter = make_adapter(
+        {"spot": {"driver": backend.driver}, "other": {"node": {"labels": {"team": "web"}}}},
+        kubernetes={"kubeconfig": str(kube.kubeconfig)},
+        reconcile={"interval": "1s"},
+    )
+    # Dead Nodes stop all scaling only once they are too old to be starting. 1.35 added the flag.
+    flags = {"max_node_startup_time": "1s"} if minor >= 35 else {}
+    autoscaler = autoscale(adapter, remove_nodes=False, scale_down_unneeded_time="1h", **flags)
+    autoscaler.until(lambda: set(names) <= set(kube.nodes()), 30, "the Nodes to join")
+    autoscaler.wait_loops(1)
+
+    lost, survivors = names[:4], names[4:]
+    for name in lost:
+        backend.remove(name)
+    for name in lost:
+        kube.lose_kubelet(name)
+    kube.add_pods("web", 1, WHOLE_NODE, nodeSelector={"team": "web"})
+
+    def healed():
+        machines, nodes = set(backend.machines()), set(kube.nodes())
+        return len(machines) == 6 and machines <= nodes and nodes.isdisjoint(lost)
+
+    assert pools_of_pods(kube, autoscaler) == {"web-0": "other"}
+    autoscaler.until(healed, 60, "new machines to join, and the dead Nodes to go")
+    assert set(survivors) <= set(backend.machines())
+    assert (len(set(backend.names("create"))), backend.names("delete")) == (4, [])
+    adapter.until(lambda: adapter.status("spot")["converged"])
+
+
 def test_a_seventh_machine_that_never_comes_stalls_nothing(kube, make_adapter, autoscale, tmp_path):
     # The autoscaler may give up on the seventh of `free`, but `min` holds that of `held` for ever.
     backends = {

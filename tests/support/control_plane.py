@@ -174,6 +174,13 @@ class ControlPlane:
         }
         return self.request("POST", NODES, node)
 
+    def lose_kubelet(self, name):
+        """Do what the controller manager does to a Node whose kubelet has gone silent."""
+        status = {"conditions": [{"type": "Ready", "status": "Unknown"}]}
+        taint = {"key": "node.kubernetes.io/unreachable", "effect": "NoSchedule"}
+        self.request("PATCH", f"{NODES}/{name}", {"spec": {"taints": [taint]}})
+        self.request("PATCH", f"{NODES}/{name}/status", {"status": status})
+
     def add_pods(self, prefix, count, resources, **spec):
         container = {
             "name": "main",
