@@ -55,3 +55,10 @@ def pytest_runtest_makereport(item, call):
             report.sections.append((str(log), "\n".join(line[:400] for line in lines)))
         report.sections.append(("logs", f"Every log of this test is kept in {folder}"))
     return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Show what a long test did, if it said so with `record_property("summary", …)`."""
+    for report in terminalreporter.getreports("passed"):
+        if summary := dict(report.user_properties).get("summary"):
+            terminalreporter.write_line(summary)

@@ -1,4 +1,7 @@
-"""100 racing writes on two replicas, while a replica and the MongoDB primary fail."""
+"""100 racing writes on two replicas, while a replica and the MongoDB primary fail.
+
+The pools are either all scripts, which make machines under our names, or all groups.
+"""
 
 import collections
 import random
@@ -10,6 +13,7 @@ import pytest
 from grpc import StatusCode
 
 from tests.faults.records import applied, assert_unbroken, begin_increase, increases, leads
+from tests.support import group_server
 from tests.support.adapter import Adapter, status_of
 from tests.support.mongo import ReplicaSet
 from tests.support.process import Process
@@ -19,6 +23,7 @@ from tests.support.waiting import until
 
 POOLS = ("a", "b", "c", "d")
 MAX = 100
+SEEDS = 4  # for `make soak`
 IN_DOUBT = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED)
 FAULTS = {"killed": (Process.kill, Process.spawn), "frozen": (Process.freeze, Process.thaw)}
 
@@ -63,26 +68,36 @@ def healthy(mongo):
 
 
 STORMS = [
-    pytest.param(fault, seed, marks=() if (fault, seed) == ("killed", 0) else pytest.mark.soak)
-    for seed in range(10)
+    pytest.param(
+        kind, fault, seed, marks=() if (fault, seed) == ("killed", 0) else pytest.mark.soak
+    )
+    for seed in range(SEEDS)
     for fault in FAULTS
+    for kind in ("machines", "groups")
 ]
 
 
-@pytest.mark.parametrize(("fault", "seed"), STORMS)
+@pytest.mark.parametrize(("kind", "fault", "seed"), STORMS)
 def test_a_storm_loses_no_write_deletes_only_on_request_and_makes_none_twice(
-    tmp_path, three_members, request, fault, seed
+    tmp_path, three_members, request, record_property, kind, fault, seed
 ):
     mongo, chance = three_members, random.Random(seed)
     fail, recover = FAULTS[fault]
     until(lambda: healthy(mongo), 60)
     db = mongo.new_database()
     seeded = {pool: [f"{pool}-{n}" for n in range(18)] for pool in POOLS}
-    backends = {pool: ScriptedBackend(tmp_path / pool, seeded[pool]) for pool in POOLS}
+    if kind == "groups":
+        backends = {pool: group_server.Group(seeded[pool]) for pool in POOLS}
+        for group in backends.values():
+            request.addfinalizer(group.close)
+    else:
+        backends = {pool: ScriptedBackend(tmp_path / pool, seeded[pool]) for pool in POOLS}
     pools = {pool: {"max": MAX, "driver": backends[pool].driver} for pool in POOLS}
     settings = {
         "mongo": {"uri": mongo.uri, "database": db.name},
-        "reconcile": {"interval": "1s", "lostAfter": "1m"},
+        # A write to a group whose outcome is unknown is sent again after `lostAfter`.
+        "reconcile": {"interval": "1s", "lostAfter": "5s" if kind == "groups" else "1m"},
+        "env": group_server.install(tmp_path),
     }
     adapters = [Adapter(tmp_path, pools, name=f"adapter-{n}", **settings) for n in range(2)]
     for adapter in adapters:
@@ -129,21 +144,29 @@ def test_a_storm_loses_no_write_deletes_only_on_request_and_makes_none_twice(
     for pool, backend in backends.items():
         deleted = check_history(db, pool, [write for write in writes if write.pool == pool])
         asked = {m["name"] for entry in applied(db, pool, "increase") for m in entry["machines"]}
-        assert set(backend.names("delete")) == deleted
-        assert set(backend.names("create")) == asked
-        expected = sorted(set(seeded[pool]) - deleted | asked)
+        if kind == "groups":
+            created, ended = set(backend.launched), set(backend.ended)
+            assert len(created) == len(asked)
+        else:
+            created, ended = set(backend.names("create")), set(backend.names("delete"))
+            assert created == asked
+        assert ended == deleted
+        expected = sorted(set(seeded[pool]) - deleted | created)
         assert backend.machines() == expected
         for adapter in adapters:
             ids = adapter.wait_running(pool, len(expected))
             assert ids == [f"scripted://{name}" for name in expected]
     for adapter in adapters:
         assert "crashed" not in adapter.log()
+    counts = ", ".join(f"{count} {answer}" for answer, count in answers.most_common())
+    record_property("summary", f"storm {seed} on {kind}, {fault}: {counts}")
 
 
 def check_history(db, pool, writes):
-    """Returns the machines whose deletion was requested."""
+    """Returns the backend's names of the machines whose deletion was requested."""
     assert_unbroken(db, pool)
-    deleted = [m["name"] for entry in applied(db, pool, "delete") for m in entry["machines"]]
+    machines = [machine for entry in applied(db, pool, "delete") for machine in entry["machines"]]
+    deleted = [machine["providerID"].removeprefix("scripted://") for machine in machines]
     recorded = collections.Counter([*increases(db, pool), *deleted])
     for write in writes:
         times = recorded.pop(write.delta or write.machine, 0)

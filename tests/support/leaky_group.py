@@ -1,7 +1,6 @@
 """A third party's group driver that puts its `text` in every report that it can make."""
 
 import logging
-from pathlib import Path
 
 from autoscaler_adapter.drivers import (
     ErrorKind,
@@ -10,6 +9,7 @@ from autoscaler_adapter.drivers import (
     GroupListing,
     Settings,
 )
+from tests.support.plugin import install_driver
 
 
 class LeakySettings(Settings):
@@ -43,10 +43,4 @@ class LeakyGroup(GroupDriver[LeakySettings]):
 
 def install(folder):
     """Return the environment under which `driver.type` may be `leaky`."""
-    metadata = folder / "leaky-1.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: leaky\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text(
-        f"[autoscaler_adapter.drivers]\nleaky = {__name__}:LeakyGroup\n"
-    )
-    return {"PYTHONPATH": f"{folder}:{Path(__file__).parents[2]}"}
+    return install_driver(folder, "leaky", LeakyGroup)
