@@ -50,12 +50,14 @@ def test_a_request_whose_calls_keep_failing_fails_on_time_with_the_last_cause(ki
 def test_a_request_fails_on_time_while_its_create_hangs_or_waits_for_a_slot():
     story = Story(max=11)
     story.increase(11)
-    story.begin()
+    calls = story.begin()
     assert minutes_until_an_error(story, story.lists) == 14
     assert {e.message for e in errors(story)} == {
         "not running after 14m: its create has not finished"
     }
     assert len(errors(story)) == 11
+    story.end(calls[0], ErrorKind.TRANSIENT)
+    assert story.machine(calls[0].name).error.message == "it broke"
 
 
 @pytest.mark.parametrize("limit", [14, 25])
@@ -174,10 +176,12 @@ def hanging(verb, count, slots):
     return story, calls, names
 
 
+@pytest.mark.parametrize("slots_left", [10, 5])
 @pytest.mark.parametrize("verb", [Verb.CREATE, Verb.DELETE])
-def test_calls_that_hang_in_every_slot_do_not_shut_out_the_other_verb(verb):
+def test_calls_that_hang_in_every_slot_do_not_shut_out_the_other_verb(verb, slots_left):
     story, calls, _ = hanging(verb, 12, slots=10)
     assert (len(calls), story.due()) == (10, [])
+    story.slots = slots_left
     now = story.sequence.now()
     story.after(next_wake_at(story.pool, story.spec, story.sequence.progress, now) - now.monotonic)
     [extra] = story.after(0.001).begin()

@@ -165,7 +165,7 @@ def _machine_calls(pool: Pool, progress: Progress, now: float, slots: int) -> li
     """Each free slot goes to the verb that has fewer calls in flight, or else they take turns."""
     in_flight = Counter(progress.busy.values())
     free, verbs = slots - len(progress.busy), {Verb.CREATE, Verb.DELETE}
-    if free == 0 and slots > 1 and now >= progress.called_at + _STARVED_AFTER:
+    if free <= 0 and slots > 1 and now >= progress.called_at + _STARVED_AFTER:
         # Calls that hang must not shut out the other verb. With one slot, the driver needs order.
         free, verbs = 1, verbs - in_flight.keys()
     queues = {verb: _waiting_for(verb, pool, progress, now) for verb in sorted(verbs)}
@@ -213,10 +213,14 @@ def call_ended(
     if call.write:
         return group_writes.write_ended(pool, now, spec=spec, write=call.write, fault=fault)
     machine = pool.machines.by_name.get(call.name)
-    if machine is None or pool.corruption or _needs(machine) is not call.verb:
+    if machine is None or pool.corruption:
         return None
     builder = ChangeBuilder(pool, now)
-    if fault is None and call.verb is Verb.CREATE:
+    if _needs(machine) is not call.verb:
+        # A create that outlasted the request's timeout knows better why it did.
+        if fault and call.verb is Verb.CREATE and machine.phase is Phase.FAILED:
+            builder.put(machine.with_error(fault), f"its create ended ({fault})")
+    elif fault is None and call.verb is Verb.CREATE:
         builder.put(replace(machine, created_at=now, error=None), "created")
     elif fault is None:
         builder.put(replace(machine, deleted_at=now), "deleted")
