@@ -11,6 +11,16 @@ _SILENT_AFTER = 5 * 60.0
 
 
 @dataclass(frozen=True, slots=True)
+class RunningCall:
+    """A driver call that has not returned yet."""
+
+    pool: str
+    verb: str
+    machine: str  # empty if the call is not about one
+    started_at: float
+
+
+@dataclass(frozen=True, slots=True)
 class Replica:
     """A replica's report on itself. It outlives the replica, to keep the last Refresh."""
 
