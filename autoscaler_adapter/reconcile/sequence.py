@@ -120,7 +120,7 @@ class ReconcileSequence:
         recheck = self.progress.listing is None
         try:
             fix_times = partial(pull_back, everything=recheck)
-            while not self.pool().paused(self.spec) and fix_times(self.pool(), self.now().wall):
+            while fix_times(self.pool(), self.now().wall):
                 await self._write(fix_times)
             async with self._store.owners() as owner:
                 decision = partial(
