@@ -11,12 +11,14 @@ from typing import IO, cast
 
 from autoscaler_adapter.core.model.errors import ErrorKind
 from autoscaler_adapter.drivers.contract import DriverError
+from autoscaler_adapter.drivers.resources import SHORTAGES, require_descriptors, shortage
 from autoscaler_adapter.telemetry.logs import redact, redact_tail
 
 _STDERR_KEPT = 64 * 2**10
 _STDERR_SHOWN = 600
 # A daemon that the program started may hold its pipes open for ever.
 _PIPES_CLOSE_WITHIN = 1.0
+_DESCRIPTORS_TO_START = 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,10 +75,12 @@ async def run_program(
     """Run a program with `env`, `PATH`, `HOME` and the locale. `log`, a file, takes all its output.
 
     When cancelled, its process group gets TERM, or with `interrupt` the program alone gets INT.
-    After `grace` seconds the group gets KILL.
+    After `grace` seconds the group gets KILL. A timeout's message has the end of its stderr.
     """
     base = {k: v for k, v in os.environ.items() if k in ("PATH", "HOME", "LANG") or k[:3] == "LC_"}
     try:
+        # If uvloop runs out halfway, it leaks those that it has opened, and gives no errno.
+        require_descriptors(_DESCRIPTORS_TO_START)
         transport, capture = await asyncio.get_running_loop().subprocess_exec(
             lambda: _Capture(max_output),
             *command,
@@ -87,6 +91,8 @@ async def run_program(
             start_new_session=True,
         )
     except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno in SHORTAGES:
+            raise shortage(error.errno) from None
         cause = error.strerror if isinstance(error, OSError) else error
         hint = "check its path, its execute permission and its #! line"
         raise DriverError(ErrorKind.INVALID, f"cannot run {command[0]} ({cause})", hint) from None
@@ -99,6 +105,10 @@ async def run_program(
             await (capture.finished if end_on_overflow else capture.exited).wait()
             if capture.exited.is_set():
                 await _wait(capture.drained, _PIPES_CLOSE_WITHIN)
+        except asyncio.CancelledError as cancelled:
+            if said := capture.stderr_tail():
+                cancelled.add_note(f"its last output: {said}")
+            raise
         finally:
             if not capture.exited.is_set():
                 await _stop(transport.get_pid(), capture.exited, grace, interrupt=interrupt)

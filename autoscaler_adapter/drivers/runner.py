@@ -1,18 +1,18 @@
-"""A pool's driver as the program uses it: rebuilt on a change, timed and sanitized."""
+"""A pool's driver as the program uses it: rebuilt on a change, bounded, visible and sanitized."""
 
 import asyncio
-import math
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import replace
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, cast
 
-from autoscaler_adapter.config import Config
-from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault
-from autoscaler_adapter.core.model.limits import MAX_NAME_BYTES
-from autoscaler_adapter.core.model.listing import Listed, Listing, flaw
+from autoscaler_adapter.config import Config, ConfigError
+from autoscaler_adapter.core.model.errors import ErrorKind
+from autoscaler_adapter.core.model.listing import Listing, flaw
+from autoscaler_adapter.core.model.replica import RunningCall
 from autoscaler_adapter.core.sync.plan import Call, Verb
+from autoscaler_adapter.drivers import resources, sanitize
 from autoscaler_adapter.drivers.contract import (
     CreateRequest,
     Driver,
@@ -26,10 +26,19 @@ from autoscaler_adapter.drivers.registry import driver_class
 from autoscaler_adapter.telemetry import log, redact
 from autoscaler_adapter.telemetry.metrics import DRIVER_DURATION, DRIVER_ERRORS
 from autoscaler_adapter.util.duration import format_duration
-from autoscaler_adapter.util.text import clip
+from autoscaler_adapter.util.text import some
 
-_LONGEST_RETRY_AFTER = 3600.0
-_MAX_STATE_BYTES = 64
+_running: dict[object, RunningCall] = {}
+_verbs: Counter[str] = Counter()  # in flight, in all pools
+
+
+def running_calls() -> list[RunningCall]:
+    """The calls that this process has in flight, oldest first."""
+    return list(_running.values())
+
+
+def _writes(verbs: Counter[str]) -> int:
+    return verbs.total() - verbs["list"]
 
 
 class DriverRunner:
@@ -41,7 +50,8 @@ class DriverRunner:
         self._listed_as = listed_as or pool
         self._drivers: list[Driver[Any]] = []  # the last is current; the others may have calls
         self._built_from: object = None
-        self._in_flight = 0
+        self._verbs: Counter[str] = Counter()  # in flight
+        self._warned_of_share = False
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -57,30 +67,28 @@ class DriverRunner:
 
     @property
     def concurrency(self) -> int:
-        return self._drivers[-1].concurrency if self._drivers else 0
+        """The driver's own limit, or the pool's present share of the process if that is less."""
+        if not self._drivers:
+            return 0
+        others = _writes(_verbs) - _writes(self._verbs)
+        return min(self._drivers[-1].concurrency, resources.share(others))
 
     async def list(self) -> Listing:
         begun_at = time.time()
         async with self._call("list") as driver:
             if isinstance(driver, GroupDriver):
-                group = await driver.list_group()
-                group = replace(
-                    group,
-                    members=[_sanitize_machine(member) for member in group.members],
-                    launch_failure=group.launch_failure and _sanitize(group.launch_failure),
-                    problem=clip(redact(group.problem)),
-                    warnings=[clip(redact(warning)) for warning in group.warnings],
-                )
+                group = sanitize.group(await driver.list_group())
                 listing = Listing(begun_at, group.members, group)
             else:
                 machines = await cast(MachineDriver[Any], driver).list_machines()
-                listing = Listing(begun_at, [_sanitize_machine(machine) for machine in machines])
+                listing = Listing(begun_at, sanitize.machines(machines))
             if problem := flaw(listing):
                 raise DriverError(ErrorKind.INVALID, f"the listing cannot be used: {problem}")
             return listing
 
     async def send(self, call: Call) -> None:
-        async with self._call(call.verb) as driver:
+        machine = call.name or some([member.name for member in call.members])
+        async with self._call(call.verb, machine) as driver:
             match driver, call.verb:
                 case MachineDriver(), Verb.CREATE if takes_requests(driver):
                     await driver.create_from(CreateRequest(name=call.name))
@@ -99,34 +107,77 @@ class DriverRunner:
         await self._close_drivers(keep=0)
 
     @asynccontextmanager
-    async def _call(self, verb: str) -> AsyncIterator[Driver[Any]]:
-        self._in_flight += 1
-        begun_at = time.monotonic()
+    async def _call(self, verb: str, machine: str = "") -> AsyncIterator[Driver[Any]]:
         try:
-            driver = self._current_driver()
-            seconds = driver.list_timeout if verb == "list" else driver.timeout
-            try:
-                async with asyncio.timeout(seconds) as limit:
-                    yield driver
-            except TimeoutError:
-                if not limit.expired():
-                    raise
-                message = f"{verb} did not finish within {format_duration(seconds)}"
-                raise DriverError(ErrorKind.TRANSIENT, message) from None
-        except Exception as error:
-            typed = _typed(error)
-            DRIVER_ERRORS.labels(self._pool, verb, typed.fault.kind).inc()
-            raise typed from None
+            with self._tracked(verb, machine):
+                self._require_room(verb)
+                driver = self._current_driver()
+                seconds = driver.list_timeout if verb == "list" else driver.timeout
+                try:
+                    async with asyncio.timeout(seconds) as limit:
+                        yield driver
+                except TimeoutError as error:
+                    if not limit.expired():
+                        raise
+                    # A driver may add notes to the CancelledError, to say where it was stuck.
+                    notes = getattr(error.__context__, "__notes__", ())
+                    late = f"{verb} did not finish within {format_duration(seconds)}"
+                    cause = redact("; ".join([late, *notes]))
+                    # The request may have failed before now, and then nothing else shows this.
+                    log.warning("a call timed out", pool=self._pool, machine=machine, cause=cause)
+                    raise DriverError(ErrorKind.TRANSIENT, cause) from None
         finally:
-            DRIVER_DURATION.labels(self._pool, verb).observe(time.monotonic() - begun_at)
-            self._in_flight -= 1
-            if not self._in_flight:
+            if not self._verbs.total():
                 await self._close_drivers(keep=1)
+
+    @contextmanager
+    def _tracked(self, verb: str, machine: str) -> Iterator[None]:
+        """Lists, logs and times a call, and turns whatever it raises into a `DriverError`."""
+        key, begun_at, outcome = object(), time.monotonic(), "cancelled"
+        fields = {"pool": self._pool, "verb": verb, "machine": machine}
+        log.debug("call started", **fields)
+        _running[key] = RunningCall(self._pool, verb, machine, time.time())
+        _verbs[verb] += 1
+        self._verbs[verb] += 1
+        resources.calling_pool.set(self._pool)
+        try:
+            yield
+            outcome = "ok"
+        except Exception as raised:
+            error = sanitize.error(raised)
+            outcome, fields["error"] = error.fault.kind, error.fault.message
+            DRIVER_ERRORS.labels(self._pool, verb, error.fault.kind).inc()
+            raise error from None
+        finally:
+            del _running[key]
+            _verbs[verb] -= 1
+            self._verbs[verb] -= 1
+            seconds = time.monotonic() - begun_at
+            DRIVER_DURATION.labels(self._pool, verb).observe(seconds)
+            log.debug("call ended", **fields, seconds=round(seconds, 3), outcome=outcome)
+
+    def _require_room(self, verb: str) -> None:
+        resources.require_few_abandoned_threads(self._pool)
+        if verb == "list" or self._verbs[verb] <= resources.MIN_SHARE:
+            return
+        hint = "to run more, raise the limits on open files and processes"
+        # Pools that read `concurrency` at the same moment were each offered the same room.
+        if _writes(_verbs) > (capacity := resources.write_capacity()):
+            raise DriverError(ErrorKind.BUSY, f"all pools may run {capacity} calls at once", hint)
+        limit, wanted = self.concurrency, self._drivers[-1].concurrency if self._drivers else 0
+        held_back = limit <= _writes(self._verbs) and limit < wanted
+        if held_back and not self._warned_of_share:
+            self._warned_of_share = True
+            log.warning("concurrency is lowered", pool=self._pool, limit=limit, hint=hint)
 
     def _current_driver(self) -> Driver[Any]:
         """Settings are read at each use, so a reloaded config or a rotated secret takes effect."""
         kind = driver_class(self._section.type)
-        settings = self._section.settings(kind.settings_model)
+        try:
+            settings = self._section.settings(kind.settings_model)
+        except ConfigError:
+            resources.require_descriptors(1)  # a shortage may be why a ${file:...} was not read
+            raise
         if self._built_from != (kind, settings, self._context):
             self._drivers.append(kind.build(settings, self._context))
             self._built_from = (kind, settings, self._context)
@@ -141,33 +192,3 @@ class DriverRunner:
                     await driver.close()
             except Exception as error:
                 log.warning("a driver did not close", pool=self._pool, cause=repr(error))
-
-
-def _typed(error: Exception) -> DriverError:
-    wait = 0.0
-    if isinstance(error, DriverError):
-        fault = error.fault
-        if math.isfinite(error.retry_after):
-            wait = min(max(error.retry_after, 0.0), _LONGEST_RETRY_AFTER)
-    elif isinstance(error, AdapterError):
-        fault = Fault(ErrorKind.INVALID, str(error))
-    else:
-        fault = Fault(ErrorKind.TRANSIENT, f"{type(error).__name__}: {error}")
-    return DriverError(fault.kind, _sanitize(fault).message, retry_after=wait)
-
-
-def _sanitize(fault: Fault) -> Fault:
-    return Fault(fault.kind, clip(redact(fault.message).strip()))
-
-
-def _sanitize_machine(machine: Listed) -> Listed:
-    if len(machine.name.encode()) > MAX_NAME_BYTES:
-        # The refusal quotes the start of such a name, and a secret that is cut cannot be redacted.
-        return replace(machine, name=redact(machine.name).ljust(MAX_NAME_BYTES + 1, "."))
-    if not (machine.error or machine.backend_state):
-        return machine
-    return replace(
-        machine,
-        error=machine.error and _sanitize(machine.error),
-        backend_state=clip(redact(machine.backend_state), _MAX_STATE_BYTES),
-    )

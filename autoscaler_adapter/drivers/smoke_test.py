@@ -77,7 +77,7 @@ class SmokeTest:
             m.name for m in listing.machines if m.state is State.RUNNING and not m.provider_id
         ]:
             raise AdapterError(f"running without a providerID: {some(bare)}", "list the Node's own")
-        states = sorted(Counter(machine.state for machine in listing.machines).items())
+        states = sorted(Counter(map(_state, listing.machines)).items())
         parts = [counted(len(listing.machines)), *(f"{n} {state}" for state, n in states)]
         if listing.group:
             parts.append(f"size {listing.group.size}")
@@ -124,7 +124,7 @@ class SmokeTest:
     async def _until(
         self, reached: Callable[[Listed | None], bool], what: str, hint: str = ""
     ) -> None:
-        deadline, polls = time.monotonic() + APPEARS_WITHIN, 0
+        deadline, polls, state = time.monotonic() + APPEARS_WITHIN, 0, ""
         while time.monotonic() < deadline:
             machines = (await self._scratch.list()).machines
             if others := [machine.name for machine in machines if machine.name != self.machine]:
@@ -134,7 +134,15 @@ class SmokeTest:
             self._provider_id = (machine and machine.provider_id) or self._provider_id
             if reached(machine):
                 return
+            before, state = state, _state(machine) if machine else "absent"
+            if machine and machine.state is State.UNKNOWN and state != before:
+                self._report(Step("state", True, f"{state}; still waiting until it is {what}"))
             polls += 1
             await asyncio.sleep(_POLL.delay(polls))
         waited = format_duration(APPEARS_WITHIN)
-        raise AdapterError(f"after {waited}, {self.machine} is not {what}", hint)
+        raise AdapterError(f"after {waited}, {self.machine} is {state}, not {what}", hint)
+
+
+def _state(machine: Listed) -> str:
+    word = machine.backend_state
+    return f"{machine.state} ({word!r})" if word and word != machine.state else machine.state

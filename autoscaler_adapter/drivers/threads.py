@@ -1,10 +1,13 @@
 """Calling blocking SDKs from the event loop."""
 
 import asyncio
+import errno
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import ParamSpec, TypeVar
+
+from autoscaler_adapter.drivers import resources
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -24,5 +27,12 @@ async def blocking(function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.k
             except Exception as error:
                 future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    try:
+        threading.Thread(target=run, daemon=True).start()
+    except RuntimeError:
+        raise resources.shortage(errno.EAGAIN) from None
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        resources.abandon(future)
+        raise

@@ -81,3 +81,20 @@ def test_create_is_refused_unasked_and_for_a_group(tmp_path, driver, hint):
     result = Adapter(tmp_path, {"p": {"driver": driver}}).cli("test-driver", "p", "--create")
     assert result.returncode == 2
     assert hint in result.stderr
+
+
+def test_an_unknown_state_is_named(tmp_path, backend):
+    backend.add("old", state="active")
+    result = Adapter(tmp_path, {"p": {"driver": backend.driver}}).cli("test-driver", "p")
+    assert "1 unknown ('active')" in result.stdout
+
+
+def test_an_unknown_state_is_named_while_the_new_machine_is_waited_for(tmp_path, backend):
+    backend.script("create", state="active")
+    config = Adapter(tmp_path, {"p": {"driver": backend.driver}}).config_path
+    command = [COMMAND, "test-driver", "p", "--create", "-y", "-c", config]
+    with (output := tmp_path / "output").open("w") as file, subprocess.Popen(command, stdout=file):
+        try:
+            until(lambda: "unknown ('active'); still waiting" in output.read_text())
+        finally:
+            backend.add(*backend.machines(), state="running")

@@ -1,6 +1,7 @@
 """Any backend, through a program that answers `list`, `create` and `delete`."""
 
 import json
+import signal
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any
@@ -125,8 +126,12 @@ def parse_listing(output: bytes) -> list[Listed]:
 
 
 def parse_failure(verb: str, result: ProgramResult) -> DriverError:
-    ended = f"exited with {result.status}" if result.status > 0 else f"got signal {-result.status}"
-    fallback = result.stderr or f"{verb} {ended}, and printed no error"
+    if result.status > 0:
+        fallback = result.stderr or f"{verb} exited with {result.status}, and printed no error"
+    else:  # what it printed last is not why it ended
+        why = ", as when memory runs out" if result.status == -signal.SIGKILL else ""
+        said = f"; its last output: {result.stderr}" if result.stderr else ""
+        fallback = f"{verb} got signal {-result.status}{why}{said}"
     # A program that logs to standard output still has its error on the last line.
     with suppress(UnicodeError):
         text = _text(result.stdout).strip()

@@ -1,0 +1,60 @@
+"""Making a driver's listings and errors safe to store and show: typed, redacted and bounded."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault
+from autoscaler_adapter.core.model.limits import MAX_NAME_BYTES
+from autoscaler_adapter.core.model.listing import GroupListing, Listed
+from autoscaler_adapter.drivers.contract import DriverError
+from autoscaler_adapter.drivers.resources import shortage_behind
+from autoscaler_adapter.telemetry import redact
+from autoscaler_adapter.util.text import clip
+
+_LONGEST_RETRY_AFTER = 3600.0
+_MAX_STATE_BYTES = 64
+
+
+def error(raised: Exception) -> DriverError:
+    raised, wait = shortage_behind(raised) or raised, 0.0
+    if isinstance(raised, DriverError):
+        fault = raised.fault
+        if math.isfinite(raised.retry_after):
+            wait = min(max(raised.retry_after, 0.0), _LONGEST_RETRY_AFTER)
+    elif isinstance(raised, AdapterError):
+        fault = Fault(ErrorKind.INVALID, str(raised))
+    else:
+        fault = Fault(ErrorKind.TRANSIENT, f"{type(raised).__name__}: {raised}")
+    return DriverError(fault.kind, _fault(fault).message, retry_after=wait)
+
+
+def group(listed: GroupListing) -> GroupListing:
+    return replace(
+        listed,
+        members=machines(listed.members),
+        launch_failure=listed.launch_failure and _fault(listed.launch_failure),
+        problem=clip(redact(listed.problem)),
+        warnings=[clip(redact(warning)) for warning in listed.warnings],
+    )
+
+
+def machines(listed: Sequence[Listed]) -> list[Listed]:
+    return [_machine(machine) for machine in listed]
+
+
+def _machine(machine: Listed) -> Listed:
+    if len(machine.name.encode()) > MAX_NAME_BYTES:
+        # The refusal quotes the start of such a name, and a secret that is cut cannot be redacted.
+        return replace(machine, name=redact(machine.name).ljust(MAX_NAME_BYTES + 1, "."))
+    if not (machine.error or machine.backend_state):
+        return machine
+    return replace(
+        machine,
+        error=machine.error and _fault(machine.error),
+        backend_state=clip(redact(machine.backend_state), _MAX_STATE_BYTES),
+    )
+
+
+def _fault(fault: Fault) -> Fault:
+    return Fault(fault.kind, clip(redact(fault.message).strip()) or "the driver gave no cause")
