@@ -1,128 +1,21 @@
 import asyncio
 import json
 import shutil
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from autoscaler_adapter.config import load
-from autoscaler_adapter.conformance import Conformance, Rig
+from autoscaler_adapter.conformance import Conformance
 from autoscaler_adapter.core.sync.plan import Call, Verb
-from autoscaler_adapter.drivers import DriverError, ErrorKind, PoolContext, State
-from autoscaler_adapter.drivers.backends.opentofu import DRIVER
+from autoscaler_adapter.drivers import DriverError, ErrorKind, State
 from autoscaler_adapter.drivers.backends.opentofu.documents import refusals
 from autoscaler_adapter.drivers.registry import settings_model
 from autoscaler_adapter.drivers.runner import DriverRunner
+from tests.drivers.tofu_rig import NODE, TofuRig, change, states
 from tests.support.tools import tool
 
 EXAMPLE = Path(__file__).parents[2] / "deploy" / "examples" / "opentofu"
-
-ROOT = """
-variable "nodes" { type = set(string) }
-variable "image" { default = "old" }
-variable "network" { default = "old" }
-resource "terraform_data" "network" { triggers_replace = var.network }
-module "node" {
-  source   = "./node"
-  for_each = var.nodes
-  name     = each.key
-  image    = var.image
-  network  = terraform_data.network.id
-}
-"""
-# A machine is a file in ../cloud. Other files there make its creation fail or hang.
-NODE = """
-variable "name" {}
-variable "image" {}
-variable "network" {}
-resource "terraform_data" "server" {
-  input            = var.name
-  triggers_replace = [var.image, var.network]
-  lifecycle {
-    precondition {
-      condition     = var.name != "unplannable" && !fileexists("../refusal")
-      error_message = try(file("../refusal"), "a bad name")
-    }
-  }
-  provisioner "local-exec" { command = "sh ../create ${self.input}" }
-  provisioner "local-exec" {
-    when    = destroy
-    command = "test ! -e ../stuck-${self.input} && rm ../cloud/${self.input}"
-  }
-}
-locals { id = "test://${terraform_data.server.output}" }
-resource "terraform_data" "provider_id" { input = local.id }
-"""
-CREATE = """
-if [ -e ../full ] || [ $1 = doomed ]; then echo InsufficientInstanceCapacity; exit 1; fi
-touch ../cloud/$1
-while [ -e ../hold-$1 ]; do sleep 0.02; done
-"""
-WRAPPER = """#!/bin/sh
-echo $1 >> ../calls
-if [ -e ../denied ]; then echo 'Error: AccessDenied' >&2; exit 1; fi
-if [ $1 = state ] && rm ../blank 2>/dev/null; then exit 0; fi
-if [ $1 = apply ] && rm ../lose 2>/dev/null; then {tofu} "$@" > /dev/null; exit 1; fi
-exec {tofu} "$@"
-"""
-
-
-class TofuRig(Rig):
-    def __init__(self, folder):
-        self.folder, self.module = folder, folder / "module"
-        (self.module / "node").mkdir(parents=True)
-        (folder / "cloud").mkdir()
-        (self.module / "main.tf").write_text(ROOT)
-        (self.module / "node" / "main.tf").write_text(NODE)
-        (folder / "create").write_text(CREATE)
-        (folder / "tofu").write_text(WRAPPER.format(tofu=tool("tofu")))
-        (folder / "tofu").chmod(0o755)
-        self.driver = {"type": "opentofu", "module": str(self.module), "binary": "./tofu"}
-        self.built = []
-
-    def build(self, pool="pool", cluster="test", **variables):
-        settings = DRIVER.settings_model.model_construct(
-            module=self.module, binary="./tofu", variables=variables
-        )
-        folders = {"config_dir": self.folder, "data_dir": self.folder / "data"}
-        self.built.append(
-            DRIVER(settings, PoolContext(cluster=cluster, pool=pool, node={}, **folders))
-        )
-        return self.built[-1]
-
-    def machines(self):
-        return {path.name for path in (self.folder / "cloud").iterdir()}
-
-    def provider_ids(self):
-        return [f"test://{name}" for name in self.machines()]
-
-    def calls(self, verb):
-        return (self.folder / "calls").read_text().split().count(verb)
-
-    @contextmanager
-    def flag(self, name, text=""):
-        (self.folder / name).write_text(text)
-        try:
-            yield
-        finally:
-            (self.folder / name).unlink(missing_ok=True)
-
-    def without_capacity(self):
-        return self.flag("full")
-
-    def throttling(self):
-        return self.flag("refusal", "Too Many Requests")
-
-    def rejecting_credentials(self):
-        return self.flag("denied")
-
-    def lose_next_reply(self):
-        (self.folder / "lose").touch()
-
-    async def begun(self, name):
-        while name not in self.machines():
-            await asyncio.sleep(0.01)
 
 
 class TestOpenTofu(Conformance):
@@ -135,19 +28,7 @@ class TestOpenTofu(Conformance):
 async def rig(tmp_path):
     rig = TofuRig(tmp_path)
     yield rig
-    for driver in rig.built:
-        await driver.close()
-
-
-async def change(driver, create=(), delete=()):
-    """The faults, by name."""
-    calls = [*map(driver.create, create), *(driver.delete(name, "") for name in delete)]
-    ends = await asyncio.gather(*calls, return_exceptions=True)
-    return {name: end.fault for name, end in zip([*create, *delete], ends, strict=True) if end}
-
-
-async def states(driver):
-    return {machine.name: machine.state for machine in await driver.list_machines()}
+    await rig.close()
 
 
 async def test_listings_go_on_during_an_apply_and_waiting_changes_share_the_next(rig):
@@ -183,10 +64,11 @@ async def test_a_failure_in_a_plan_or_an_apply_fails_that_machine_alone(rig):
 
 async def test_a_new_image_applies_to_new_machines_and_replaces_none(rig):
     await change(rig.build(), "ab")
-    (rig.folder / "cloud" / "a").write_text("the first")
+    first = (rig.folder / "cloud" / "a").read_text()
     assert not await change(rig.build(image="new"), "ac", "b")
     assert rig.machines() == {"a", "c"}
-    assert (rig.folder / "cloud" / "a").read_text() == "the first"
+    assert (rig.folder / "cloud" / "a").read_text() == first
+    assert (rig.folder / "cloud" / "c").read_text().startswith("new ")
 
 
 async def test_a_plan_that_would_replace_a_shared_resource_is_refused(rig):
@@ -289,7 +171,9 @@ async def test_a_module_that_gains_a_child_module_is_initialized_again(rig):
 async def test_with_a_backend_nothing_is_written_to_the_module(rig):
     backend = f'backend "local" {{ workspace_dir = "{rig.folder}/states" }}'
     (rig.module / "backend.tf").write_text(f"terraform {{\n{backend}\n}}")
+    await rig.build().list_machines()  # writes the providers' lock file
     before = set(rig.module.rglob("*"))
+    assert {path.name for path in before if path.suffix != ".tf"} == {"node", ".terraform.lock.hcl"}
     await rig.build().create("a")
     assert await states(rig.build()) == {"a": "running"}
     assert set(rig.module.rglob("*")) == before

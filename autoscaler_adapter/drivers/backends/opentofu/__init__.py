@@ -24,7 +24,13 @@ from autoscaler_adapter.drivers import (
     Settings,
 )
 from autoscaler_adapter.drivers.backends.opentofu.batches import Batches, Report
-from autoscaler_adapter.drivers.backends.opentofu.documents import Changes, Faults, Node, refusals
+from autoscaler_adapter.drivers.backends.opentofu.documents import (
+    Changes,
+    Faults,
+    Node,
+    ephemeral,
+    refusals,
+)
 from autoscaler_adapter.drivers.backends.opentofu.program import Program
 
 _NO_MACHINE = "-"
@@ -64,7 +70,7 @@ class OpenTofuDriver(MachineDriver[OpenTofuSettings]):
             settings.env,
             context.data_dir.absolute() / "opentofu" / workspace,
         )
-        self._batches = Batches(self._carry_out)
+        self._batches = Batches(self._carry_out, self._program.progress)
 
     async def list_machines(self) -> Sequence[Listed]:
         return [node.listed(name) for name, node in (await self._program.nodes()).items()]
@@ -102,12 +108,13 @@ class OpenTofuDriver(MachineDriver[OpenTofuSettings]):
     async def _attempt(self, changes: Changes, nodes: Mapping[str, Node], report: Report) -> Faults:
         """Returns the fault to report for each change that the state lacks. The rest go again."""
         async with self._program.plan_file() as plan:
-            faults = await self._plan(plan, changes, nodes) or refusals(
-                await self._program.show(plan), changes
-            )
+            if not (faults := await self._plan(plan, changes, nodes)):
+                shown = await self._program.show(plan)
+                faults = refusals(shown, changes)
             planned = not faults
             if planned:
-                faults = await self._program.apply(plan)
+                variables = self._variables(changes, nodes)
+                faults = await self._program.apply(plan, ephemeral(shown, variables))
             if not faults:
                 return {
                     name: Fault(ErrorKind.INVALID, _NOT_MADE if wanted else _NOT_DESTROYED)
@@ -135,9 +142,12 @@ class OpenTofuDriver(MachineDriver[OpenTofuSettings]):
             return True
 
     async def _plan(self, plan: Path, changes: Changes, nodes: Mapping[str, Node]) -> Faults:
+        return await self._program.plan(plan, self._variables(changes, nodes), changes)
+
+    def _variables(self, changes: Changes, nodes: Mapping[str, Node]) -> dict[str, object]:
         names = sorted(name for name in {*nodes, *changes} if changes.get(name, True))
         ours = {"nodes": names, "cluster": self.context.cluster, "pool": self.context.pool}
-        return await self._program.plan(plan, {**self.settings.variables, **ours}, changes)
+        return {**self.settings.variables, **ours}
 
 
 def _workspace(context: PoolContext) -> str:

@@ -25,8 +25,10 @@ class _Batch:
 
 
 class Batches:
-    def __init__(self, carry_out: Callable[[Changes, Report], Awaitable[None]]) -> None:
-        self._carry_out = carry_out
+    def __init__(
+        self, carry_out: Callable[[Changes, Report], Awaitable[None]], progress: Callable[[], str]
+    ) -> None:
+        self._carry_out, self._progress = carry_out, progress
         self._turn = asyncio.Lock()
         self._next: _Batch | None = None
         self._unfinished: set[asyncio.Task[None]] = set()
@@ -45,7 +47,11 @@ class Batches:
         try:
             if error := await outcome:
                 raise error
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as cancelled:
+            if self._next is batch:
+                cancelled.add_note("it was waiting for the apply before it")
+            if progress := self._progress():
+                cancelled.add_note(f"the last output: {progress}")
             del batch.callers[name], batch.changes[name]
             if all(caller.done() for caller in batch.callers.values()):
                 await self._stop(batch)

@@ -16,10 +16,13 @@ from typing import IO, Any
 from autoscaler_adapter.drivers import DriverError, ErrorKind, ProgramResult, blocking, run_program
 from autoscaler_adapter.drivers.backends.opentofu import documents
 from autoscaler_adapter.drivers.backends.opentofu.documents import Faults, Node
+from autoscaler_adapter.drivers.backends.opentofu.unsaved import UnsavedState
 
 # Killed outright, the program loses what it has made from the state, and leaves the state locked.
 _GRACE = 120.0
 _MAX_OUTPUT = 256 * 2**20
+_SUFFIXES = (".tf", ".tofu", ".tf.json", ".tofu.json")
+_LOG_TAIL = 2**20
 _ASKS_FOR_INIT = re.compile(r"(tofu|terraform)\s+init")
 
 
@@ -32,15 +35,19 @@ class Program:
         self._folder, self._claim = home, -1
         self._initialized = False
         self._initializing = asyncio.Lock()
+        self._unsaved = UnsavedState(module, home, workspace)
+        self._log: IO[bytes] | None = None  # of the plan or apply that is running
 
     async def nodes(self) -> dict[str, Node]:
         """It takes no lock, so it answers during an apply."""
-        pull = ("state", "pull", "-no-color")
+        pull, state = ("state", "pull", "-no-color"), b""
         # A local state is rewritten in place, and for that moment reads as empty or broken.
         with suppress(DriverError):
-            if (output := await self._output(*pull)).strip():
-                return await blocking(documents.parse_state, output)
-        return await blocking(documents.parse_state, await self._output(*pull))
+            state = await self._output(*pull)
+        if not state.strip():
+            state = await self._output(*pull)
+        await blocking(self._unsaved.require_none, state)
+        return await blocking(documents.parse_state, state)
 
     @asynccontextmanager
     async def plan_file(self) -> AsyncIterator[Path]:
@@ -50,22 +57,21 @@ class Program:
             yield Path(folder, "plan")
 
     async def plan(self, out: Path, variables: Mapping[str, Any], names: Iterable[str]) -> Faults:
-        values = out.with_name("values.tfvars.json")
-        values.write_text(json.dumps(variables))
         targets = (f"-target={documents.address(name)}" for name in names)
-        ended = await self._run("plan", "-json", f"-var-file={values}", f"-out={out}", *targets)
-        return documents.logged_faults("plan", ended.status, ended.stdout)
+        return await self._logged("plan", _var_file(out, variables), f"-out={out}", *targets)
 
     async def show(self, plan: Path) -> dict[str, Any]:
         output = await self._output("show", "-json", "-no-color", str(plan))
         return dict(await blocking(json.loads, output))
 
-    async def apply(self, plan: Path) -> Faults:
-        # A file, since a broken pipe would end the apply if we die.
-        with tempfile.TemporaryFile(dir=plan.parent) as log:
-            status = (await self._run("apply", "-json", str(plan), log=log)).status
-            log.seek(0)
-            return await blocking(lambda: documents.logged_faults("apply", status, log.read()))
+    async def apply(self, plan: Path, ephemeral: Mapping[str, Any]) -> Faults:
+        # Versions that have no ephemeral variables refuse any variable here.
+        options = [_var_file(plan, ephemeral)] if ephemeral else []
+        return await self._logged("apply", *options, str(plan))
+
+    def progress(self) -> str:
+        """The latest messages of the plan or apply that is running."""
+        return documents.last_messages(_read(self._log, last=_LOG_TAIL)) if self._log else ""
 
     def close(self) -> None:
         if self._claim >= 0:
@@ -76,7 +82,9 @@ class Program:
         async with self._initializing:
             if self._initialized:
                 return
-            if not any(any(self._module.glob(files)) for files in ("*.tf", "*.tofu", "*.t*.json")):
+            # Not by `glob`, which takes a folder that it cannot open for an empty one.
+            files = self._module.iterdir() if self._module.is_dir() else ()
+            if not any(file.name.endswith(_SUFFIXES) for file in files):
                 hint = "set module to the folder of a root module"
                 raise DriverError(ErrorKind.INVALID, f"{self._module} has no .tf file", hint)
             if self._claim < 0:
@@ -88,6 +96,28 @@ class Program:
     async def _output(self, *arguments: str) -> bytes:
         await self._initialize()
         return _checked(arguments[0], await self._run(*arguments))
+
+    async def _logged(self, verb: str, *arguments: str) -> Faults:
+        # A file, since a broken pipe would end an apply if we die.
+        with tempfile.TemporaryFile(dir=self._folder) as file:
+            self._log = file
+            try:
+                status = (await self._run(verb, "-json", *arguments, log=file)).status
+            finally:
+                self._log, log = None, _read(file)
+                unsaved = self._unsaved.keep(log)  # also after an interrupt
+        if unsaved:
+            raise unsaved
+        faults = await blocking(documents.logged_faults, verb, status, log)
+        if verb == "plan":
+            for fault in faults.values():
+                self._require_initialized(fault.message)
+        return faults
+
+    def _require_initialized(self, error: str) -> None:
+        if _ASKS_FOR_INIT.search(error):
+            self._initialized = False
+            raise DriverError(ErrorKind.BUSY, f"init will be run again: {error}")
 
     async def _run(
         self, *arguments: str, workspace: str = "", log: IO[bytes] | None = None
@@ -109,13 +139,21 @@ class Program:
             interrupt=arguments[0] == "apply",
             grace=_GRACE,
         )
-        if ended.status and _ASKS_FOR_INIT.search(
-            ended.stderr + ended.stdout.decode(errors="replace")
-        ):
-            self._initialized = False
-            cause = next(documents.errors(ended.stdout), ("", ended.stderr))[1]
-            raise DriverError(ErrorKind.BUSY, f"init will be run again: {cause}")
+        if ended.status:
+            self._require_initialized(ended.stderr)
         return ended
+
+
+def _var_file(plan: Path, variables: Mapping[str, Any]) -> str:
+    file = plan.with_name("values.tfvars.json")
+    file.write_text(json.dumps(variables))
+    return f"-var-file={file}"
+
+
+def _read(log: IO[bytes], last: int = _MAX_OUTPUT) -> bytes:
+    """The end of a log. It leaves alone the file's position, which the program shares."""
+    size = os.fstat(log.fileno()).st_size
+    return os.pread(log.fileno(), min(size, last), max(0, size - last))
 
 
 def _checked(verb: str, ended: ProgramResult) -> bytes:
