@@ -16,7 +16,6 @@ from autoscaler_adapter.util.backoff import Backoff
 from autoscaler_adapter.util.duration import format_duration
 from autoscaler_adapter.util.text import counted, some
 
-APPEARS_WITHIN = 840.0
 _POLL = Backoff(first=0.25, longest=10)
 
 
@@ -36,6 +35,7 @@ class SmokeTest:
         self._real = DriverRunner(config, pool)
         self._scratch = DriverRunner(config, pool, listed_as=self.scratch_pool)
         self._report = report
+        self._timeouts = config.specs[pool].timeouts
         self._provider_id = ""
 
     async def aclose(self) -> None:
@@ -109,7 +109,7 @@ class SmokeTest:
                 raise AdapterError(f"it is listed as failed: {machine.error}")
             return bool(machine and machine.state is State.RUNNING and machine.provider_id)
 
-        await self._until(up, "running with a providerID")
+        await self._until(up, self._timeouts.create, "running with a providerID")
         return f"its Node must have the providerID {self._provider_id}"
 
     async def _not_in_real_pool(self) -> str:
@@ -118,13 +118,15 @@ class SmokeTest:
         return "the real pool does not list it"
 
     async def _wait_until_gone(self) -> str:
-        await self._until(lambda machine: machine is None, "gone", "delete it by hand")
+        await self._until(
+            lambda machine: machine is None, self._timeouts.delete, "gone", "delete it by hand"
+        )
         return "no longer listed"
 
     async def _until(
-        self, reached: Callable[[Listed | None], bool], what: str, hint: str = ""
+        self, reached: Callable[[Listed | None], bool], seconds: float, what: str, hint: str = ""
     ) -> None:
-        deadline, polls, state = time.monotonic() + APPEARS_WITHIN, 0, ""
+        deadline, polls, state = time.monotonic() + seconds, 0, ""
         while time.monotonic() < deadline:
             machines = (await self._scratch.list()).machines
             if others := [machine.name for machine in machines if machine.name != self.machine]:
@@ -139,7 +141,7 @@ class SmokeTest:
                 self._report(Step("state", True, f"{state}; still waiting until it is {what}"))
             polls += 1
             await asyncio.sleep(_POLL.delay(polls))
-        waited = format_duration(APPEARS_WITHIN)
+        waited = format_duration(seconds)
         raise AdapterError(f"after {waited}, {self.machine} is {state}, not {what}", hint)
 
 

@@ -101,15 +101,16 @@ async def test_a_target_that_depends_on_the_machines_costs_none(rig, image, appl
         assert not (rig.folder / "balancer").exists()
 
 
-async def test_a_moved_block_is_recorded_by_hand_and_costs_no_machine(rig):
+@pytest.mark.parametrize("record", [True, False], ids=["recorded", "targeted as tofu suggests"])
+async def test_a_moved_block_costs_no_machine(rig, record):
     await change(workers(rig), "ab")
     before = contents(rig)
     renamed = NODE.replace('"server"', '"vm"').replace("local_file.server", "local_file.vm")
     moved = "moved {\nfrom = local_file.server\nto = local_file.vm\n}"
     (rig.module / "node" / "main.tf").write_text(renamed + moved)
     assert (await change(workers(rig), "c"))["c"].kind is ErrorKind.INVALID
-    by_hand(rig, PLAN, APPLY, target="terraform_data.network")  # too early
-    output = by_hand(rig, RECORD_MOVES, PLAN, APPLY, target="terraform_data.network")
+    commands = [RECORD_MOVES] if record else [PLAN, APPLY]
+    output = by_hand(rig, *commands, target="module.node")
     assert contents(rig) == before, output
     assert not await change(workers(rig), "c", "a")
     assert rig.machines() == {"b", "c"}

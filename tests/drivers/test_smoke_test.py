@@ -89,12 +89,10 @@ def test_an_unknown_state_is_named(tmp_path, backend):
     assert "1 unknown ('active')" in result.stdout
 
 
-def test_an_unknown_state_is_named_while_the_new_machine_is_waited_for(tmp_path, backend):
+def test_the_wait_ends_at_the_pools_create_timeout_with_the_state(tmp_path, backend):
     backend.script("create", state="active")
-    config = Adapter(tmp_path, {"p": {"driver": backend.driver}}).config_path
-    command = [COMMAND, "test-driver", "p", "--create", "-y", "-c", config]
-    with (output := tmp_path / "output").open("w") as file, subprocess.Popen(command, stdout=file):
-        try:
-            until(lambda: "unknown ('active'); still waiting" in output.read_text())
-        finally:
-            backend.add(*backend.machines(), state="running")
+    adapter = Adapter(tmp_path, {"p": {"driver": backend.driver, "timeouts": {"create": "1s"}}})
+    result = adapter.cli("test-driver", "p", "--create", "--yes")
+    assert "unknown ('active'); still waiting" in result.stdout
+    assert "is unknown ('active'), not running" in result.stdout
+    assert (result.returncode, backend.machines()) == (1, [])
