@@ -208,10 +208,11 @@ class World(RuleBasedStateMachine):
         self.clear_up()
         self.kubelets_register()
 
-    @precondition(lambda self: self.cluster.nodes)
     @rule(index=picks, seconds=st.sampled_from([0, 11 * 60, 25 * 3600]))
     def a_new_machine_follows_one_that_left_its_node_behind(self, index, seconds):
-        self.scale_down(index)
+        self.a_whole_scale_up(1)
+        if self.cluster.nodes:
+            self.scale_down(index)
         self.a_whole_scale_up(1)
         self.a_whole_scale_up(1)
         self.time_passes(seconds)
