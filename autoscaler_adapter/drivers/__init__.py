@@ -16,6 +16,7 @@ from autoscaler_adapter.drivers.contract import (
     PoolContext,
 )
 from autoscaler_adapter.drivers.process import ProgramResult, run_program
+from autoscaler_adapter.drivers.removal import remove_each
 from autoscaler_adapter.drivers.threads import blocking
 from autoscaler_adapter.telemetry import register_secret
 
@@ -41,5 +42,6 @@ __all__ = [
     "Url",
     "blocking",
     "register_secret",
+    "remove_each",
     "run_program",
 ]
