@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import time
 
@@ -5,11 +6,20 @@ import pytest
 from pydantic import ValidationError
 
 from autoscaler_adapter.conformance import Conformance
+from autoscaler_adapter.conformance.trial import Trial
+from autoscaler_adapter.core.model.machine import Phase
 from autoscaler_adapter.drivers import DriverError, ErrorKind, Listed, PoolContext, State
 from autoscaler_adapter.drivers.backends.aws import AwsDriver, AwsSettings
-from tests.drivers.fakes.aws import NO_CAPACITY, SET, TERMINATE, auto_scaling_group
+from tests.drivers.fakes.aws import (
+    ABANDONED,
+    LAUNCH,
+    NO_CAPACITY,
+    SET,
+    TERMINATE,
+    auto_scaling_group,
+)
+from tests.drivers.fakes.clock import Clock
 
-LAUNCH = "Launching a new EC2 instance"
 UNPROTECTED = {"NewInstancesProtectedFromScaleIn": False}
 
 
@@ -46,7 +56,9 @@ async def test_members_are_named_by_instance_id_and_the_bounds_are_the_groups(ma
     group = make_group(1, MinSize=1, MaxSize=4)
     (instance,) = group.instances()
     listing = await driver_for(group).list_group()
-    assert listing.members == [Listed(instance, State.RUNNING, f"aws:///eu-west-1a/{instance}")]
+    provider_id = f"aws:///eu-west-1a/{instance}"
+    member = Listed(instance, State.RUNNING, provider_id, backend_state="InService")
+    assert listing.members == [member]
     assert (listing.size, listing.min_size, listing.max_size) == (1, 1, 4)
     assert (listing.warnings, listing.problem) == ([], "")
 
@@ -63,7 +75,8 @@ async def test_lifecycle_states_are_sorted_and_a_new_one_still_exists(make_group
         "Warmed:Running": [],
     }.items():
         group.states = dict.fromkeys(group.instances(), lifecycle)
-        assert [m.state for m in (await driver.list_group()).members] == states, lifecycle
+        listed = [(m.state, m.backend_state) for m in (await driver.list_group()).members]
+        assert listed == [(state, lifecycle) for state in states]
 
 
 async def test_a_missing_group_is_an_error_and_not_an_empty_one(make_group):
@@ -117,6 +130,7 @@ async def test_a_failed_launch_is_reported_with_its_class_and_time(make_group):
         NO_CAPACITY: ErrorKind.CAPACITY,
         "Could not launch Spot Instances. UnfulfillableCapacity - Unable to": ErrorKind.CAPACITY,
         "Your Spot request price of 0.001 is lower than the minimum": ErrorKind.CAPACITY,
+        "Termination Reason: Server.SpotInstanceTermination": ErrorKind.CAPACITY,
         "You have requested more vCPU capacity than your current vCPU limit": ErrorKind.QUOTA,
         "Could not launch Spot Instances. MaxSpotInstanceCountExceeded": ErrorKind.QUOTA,
         "The image id 'ami-0' does not exist.": ErrorKind.INVALID,
@@ -139,6 +153,45 @@ async def test_only_the_latest_launch_into_the_group_counts(make_group):
     group.record("PreInService", f"{LAUNCH}: i-2")
     group.record("Failed", f"{LAUNCH} into warm pool.", NO_CAPACITY)
     assert (await driver.list_group()).launch_failure is None
+
+
+@pytest.mark.parametrize("status", ["Cancelled", "Failed"])
+async def test_a_launch_that_died_is_reported_while_its_replacement_is_pending(make_group, status):
+    group = make_group(slow=True)
+    driver, before = driver_for(group), time.time()
+    await driver.resize(1)
+    launched_by = time.time()
+    assert (await driver.list_group()).launch_failure is None
+    group.fail_pending(status)
+    listing = await driver.list_group()
+    assert [member.state for member in listing.members] == [State.CREATING]
+    assert listing.launch_failure.message == ABANDONED
+    assert before <= listing.launch_failed_at <= launched_by
+
+    group.advance()
+    await driver.resize(2)
+    assert (await driver.list_group()).launch_failure is None
+
+
+async def test_a_cancelled_launch_is_reported_while_the_group_is_short(make_group):
+    group = make_group()
+    group.launch_error = NO_CAPACITY
+    group.set_desired(1)
+    group.record("Cancelled", f"{LAUNCH}: i-1", ABANDONED)
+    assert (await driver_for(group).list_group()).launch_failure.message == ABANDONED
+
+
+async def test_activities_are_read_only_during_a_launch_and_only_the_latest(make_group):
+    group = make_group(1, slow=True)
+    driver, pages = driver_for(group), []
+    for _ in range(300):
+        group.record("Successful", "Terminating EC2 instance: i-1")
+    group.before["DescribeScalingActivities"] = lambda: pages.append(None)
+    await driver.list_group()
+    assert len(pages) == 2  # the fake API's empty page, and one full page
+    group.advance()
+    await driver.list_group()
+    assert len(pages) == 2
 
 
 async def test_unreadable_activities_are_a_condition_and_the_members_are_still_listed(make_group):
@@ -186,6 +239,31 @@ async def test_a_removal_that_is_throttled_halfway_does_not_claim_to_have_done_n
     members = (await driver.list_group()).members
     assert (await fault_of(driver.remove(members))).kind is ErrorKind.TRANSIENT
     assert (await fault_of(driver.remove(members))).kind is ErrorKind.BUSY
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [(400, "ScalingActivityInProgress"), (400, "ValidationError"), (500, "InternalFailure")],
+)
+async def test_one_refused_terminate_does_not_hold_up_the_others(make_group, refusal):
+    group = make_group(3)
+    driver = driver_for(group)
+    members = (await driver.list_group()).members
+    refused = members[0].name
+    group.refusals[refused] = (*refusal, "No.")
+    fault = await fault_of(driver.remove(members))
+    assert (group.instances(), group.desired()) == ([refused], 1)
+    assert fault.kind is ErrorKind.TRANSIENT
+    assert f"{refused}: {TERMINATE}: {refusal[1]}" in fault.message
+
+
+@pytest.mark.parametrize("refusal", [(400, "Throttling"), (403, "AccessDenied")])
+async def test_a_refusal_of_the_whole_account_ends_a_removal(make_group, refusal):
+    group = make_group(3)
+    driver = driver_for(group)
+    group.refusals[TERMINATE] = (*refusal, "No.")
+    await fault_of(driver.remove((await driver.list_group()).members))
+    assert len(group.writes) == 1
 
 
 async def test_writes_past_the_groups_bounds_are_invalid(make_group):
@@ -263,6 +341,55 @@ async def test_a_missing_region_names_the_key(make_group):
 def test_a_zone_is_no_region_and_an_address_no_endpoint(keys):
     with pytest.raises(ValidationError, match="is not a"):
         AwsSettings(group="nodes", **keys)
+
+
+# With the reconciler, over many minutes
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return Clock(monkeypatch)
+
+
+@pytest.fixture
+def group(make_group):
+    return make_group(slow=True)
+
+
+@pytest.fixture
+def timed_trial(group, clock, tmp_path):
+    with contextlib.closing(Trial(group, tmp_path)) as trial:
+        trial.settle()
+        yield trial
+
+
+def grow(trial, count):
+    trial.increase(count)
+    trial.settle()
+    return trial.machines(Phase.RUNNING)
+
+
+def test_a_launch_that_dies_once_fails_nothing(group, clock, timed_trial):
+    trial = timed_trial
+    trial.increase(1)
+    clock.pass_minutes(2, trial)
+    clock.pass_minutes(1, trial, group.fail_pending)
+    assert not trial.machines(Phase.FAILED)
+    trial.settle()
+    assert len(trial.machines(Phase.RUNNING)) == len(group.instances()) == 1
+
+
+def test_two_instances_go_while_aws_refuses_the_third(group, timed_trial):
+    trial = timed_trial
+    machines = grow(trial, 3)
+    refused = asyncio.run(driver_for(group).list_group()).members[0].name  # the first to be tried
+    group.refusals[refused] = (400, "ScalingActivityInProgress", "Wait.")
+    trial.delete(*machines)
+    trial.until(lambda: len(trial.pool.machines) == 1)
+    assert (group.instances(), group.desired()) == ([refused], 1)
+    group.refusals.clear()
+    trial.settle()
+    assert (group.instances(), group.desired()) == ([], 0)
 
 
 # With a running service

@@ -6,6 +6,7 @@ The stub adds bounds, scaling activities, slow states, short pages and faults.
 import logging
 import os
 import threading
+import time
 import urllib.request
 import uuid
 from contextlib import contextmanager
@@ -24,6 +25,8 @@ NO_CAPACITY = (
     "We currently do not have sufficient m5.large capacity in the Availability Zone you requested "
     "(eu-west-1a). Launching EC2 instance failed."
 )
+ABANDONED = "Instance failed to complete user's Lifecycle Action: it was abandoned"
+LAUNCH = "Launching a new EC2 instance"
 SET, TERMINATE = WRITES = ("SetDesiredCapacity", "TerminateInstanceInAutoScalingGroup")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -61,12 +64,14 @@ class AutoScalingGroup(Rig):
         self.name = f"nodes-{uuid.uuid4().hex[:8]}"
         self.states = {}  # lifecycle states to show instead of moto's, by instance id
         self.extras = {}  # fields to add to the group's description
-        self.refusals = {}  # (status, code, message), by action; "*" is every action
+        self.refusals = {}  # (status, code, message), by action or instance id; "*" is any
         self.before = {}  # a function to run before each request, by action
         self.launch_error = None
+        self.retains = False  # as after an abandoned termination hook, with a retention policy
         self.activities = []
         self.writes = []  # (action, desired capacity or instance id), refused ones too
         self._slow = slow
+        self._launches = {}  # activities, by instance id
         self._booted = set()
         self._terminating = set()
         self._unfilled = 0  # our desired capacity minus moto's, which is always met at once
@@ -81,6 +86,7 @@ class AutoScalingGroup(Rig):
             "NewInstancesProtectedFromScaleIn": True,
         }
         self.moto.create_auto_scaling_group(AutoScalingGroupName=self.name, **defaults | settings)
+        self._record_launches()
 
     # What a test sees
 
@@ -99,8 +105,11 @@ class AutoScalingGroup(Rig):
 
     def advance(self):
         with self._lock:
-            self._terminating.clear()
-            self._booted.update(self.instances())
+            if not self.retains:
+                self._terminating.clear()
+            for instance in self._pending():
+                self._booted.add(instance)
+                self._launches[instance]["StatusCode"] = "Successful"
             if self._unfilled > 0:
                 self.set_desired(self.desired())
 
@@ -109,14 +118,36 @@ class AutoScalingGroup(Rig):
             filled = min(desired, len(self.instances())) if self.launch_error else desired
             self.moto.set_desired_capacity(AutoScalingGroupName=self.name, DesiredCapacity=filled)
             self._unfilled = desired - filled
+            self._record_launches()
             if self._unfilled:
-                description = f"Launching a new EC2 instance.  Status Reason: {self.launch_error}"
+                description = f"{LAUNCH}.  Status Reason: {self.launch_error}"
                 self.record("Failed", description, self.launch_error)
 
     def record(self, status, description, message=""):
-        now = datetime.now(UTC).isoformat()
+        now = datetime.fromtimestamp(time.time(), UTC).isoformat()
         activity = {"Description": description, "StatusMessage": message, "StartTime": now}
         self.activities.insert(0, activity | {"StatusCode": status})
+        return self.activities[0]
+
+    def fail_pending(self, status="Cancelled", message=ABANDONED):
+        """Every pending instance dies, and the group launches another at once."""
+        with self._lock:
+            for instance in self._pending():
+                self._launches[instance].update(StatusCode=status, StatusMessage=message)
+                self.record("Successful", f"Terminating EC2 instance: {instance}")
+                self.moto.terminate_instance_in_auto_scaling_group(
+                    InstanceId=instance, ShouldDecrementDesiredCapacity=False
+                )
+            self._record_launches()
+
+    def _pending(self):
+        self._record_launches()
+        return sorted({*self.instances()} - self._booted)
+
+    def _record_launches(self):
+        status = "PreInService" if self._slow else "Successful"
+        for instance in {*self.instances()} - self._launches.keys():
+            self._launches[instance] = self.record(status, f"{LAUNCH}: {instance}")
 
     @contextmanager
     def replacing(self, instance, *, launch_first):
@@ -170,15 +201,23 @@ class AutoScalingGroup(Rig):
             self.before.get(action, lambda: None)()
             if action in WRITES:
                 self.writes.append((action, form.get("InstanceId") or int(form["DesiredCapacity"])))
-            if refusal := self.refusals.get(action) or self.refusals.get("*"):
-                return _error(*refusal)
+            for key in (form.get("InstanceId"), action, "*"):
+                if key in self.refusals:
+                    return _error(*self.refusals[key])
             if action == "DescribeAutoScalingGroups":
                 return self._describe(request, form)
             if action == "DescribeScalingActivities":
-                return _result(action, Activities=self.activities[:100])
+                return self._activities(form)
             reply = {SET: self._set, TERMINATE: self._terminate}[action](form)
             lost, self._lose_reply = self._lose_reply, False
             return None if lost else reply
+
+    def _activities(self, form):
+        if "NextToken" not in form:  # a page may be short, even empty
+            return _result(form["Action"], Activities=[], NextToken="0")
+        start = int(form["NextToken"])
+        more = {"NextToken": start + 100} if self.activities[start + 100 :] else {}
+        return _result(form["Action"], Activities=self.activities[start : start + 100], **more)
 
     def _describe(self, request, form):
         if "NextToken" not in form:  # a page may be short, even empty
@@ -196,7 +235,8 @@ class AutoScalingGroup(Rig):
                 name, state = instance.findtext("InstanceId"), instance.find("LifecycleState")
                 booting = self._slow and name not in self._booted
                 state.text = self.states.get(name, "Pending" if booting else state.text)
-            leaving = {"AvailabilityZone": f"{REGION}a", "LifecycleState": "Terminating:Wait"}
+            lifecycle = "Terminating:Retained" if self.retains else "Terminating:Wait"
+            leaving = {"AvailabilityZone": f"{REGION}a", "LifecycleState": lifecycle}
             _fill(group.find("Instances"), [leaving | {"InstanceId": i} for i in self._terminating])
             for name in self.extras:
                 for replaced in group.findall(name):
