@@ -8,7 +8,7 @@ from autoscaler_adapter._pb import claudie_pb2 as pb
 from autoscaler_adapter.conformance import Conformance, Rig
 from autoscaler_adapter.conformance.trial import Trial
 from autoscaler_adapter.core.model.machine import Phase
-from autoscaler_adapter.drivers import DriverError, ErrorKind, PoolContext
+from autoscaler_adapter.drivers import DriverError, ErrorKind, PoolContext, State
 from autoscaler_adapter.drivers.backends.claudie import Claudie, ClaudieSettings
 from tests.drivers.fakes import claudie
 from tests.drivers.fakes.claudie import BUILD_ERROR, CREDENTIAL
@@ -127,6 +127,80 @@ def test_a_node_that_inherits_the_id_of_a_deleted_one_stays(manager, trial):
     (successor,) = trial.machines(Phase.RUNNING)
     assert successor.provider_id == requested.provider_id == "claudie://workers-a1b2c3d-01"
     assert len(manager.writes) == 1
+
+
+def grow(trial, count):
+    trial.increase(count)
+    trial.settle()
+    return sorted(trial.machines(Phase.RUNNING), key=lambda machine: machine.provider_id)
+
+
+def marked(manager):
+    return sum(node.status == pb.Node.MarkedForDeletion for node in manager.pool.nodes)
+
+
+def mark(manager, trial, *machines):
+    """Delete them, and stop once the marks have been listed and before Claudie acts on them."""
+    trial.delete(*machines)
+    for _ in machines:
+        trial.observe()
+        trial.make_calls()
+    trial.observe()
+    assert marked(manager) == len(machines)
+
+
+@pytest.mark.parametrize("first", ["delete", "increase"])
+def test_a_pool_that_grows_and_shrinks_at_once_does_both(manager, trial, first):
+    old = grow(trial, 3)[0]
+    if first == "delete":
+        mark(manager, trial, old)
+    trial.increase(3)
+    trial.make_calls()
+    if first == "increase":
+        trial.delete(old)
+        trial.observe()
+        trial.make_calls()
+    trial.until(lambda: len(trial.machines(Phase.RUNNING)) >= 5 or trial.machines(Phase.FAILED))
+    assert not trial.machines(Phase.FAILED)
+    trial.settle()
+    assert old.incarnation not in [node.public for node in manager.pool.nodes]
+    assert len(manager.pool.nodes) == manager.sizes.targetSize == trial.pool.desired_count == 5
+
+
+async def test_a_mark_that_claudie_cleared_is_repeated_without_lowering_the_size(manager, driver):
+    requested = (await driver.list_group()).members[:2]
+    await driver.remove(requested)
+    manager.grow_another_pool()
+    manager.advance()
+    assert (marked(manager), manager.sizes.targetSize) == (0, 1)
+    await driver.remove(requested)
+    assert (marked(manager), manager.sizes.targetSize) == (2, 1)
+
+
+async def test_growth_and_marks_wait_for_each_other(manager, driver):
+    requested = await first_member(driver)
+    await driver.resize(5)
+    assert (await failure(driver.remove(requested))).kind is ErrorKind.BUSY
+    await driver.resize(3)
+    await driver.remove(requested)
+    assert (await failure(driver.resize(5))).kind is ErrorKind.BUSY
+    assert (marked(manager), manager.sizes.targetSize) == (1, 2)
+
+
+async def test_one_refused_mark_does_not_hold_up_the_others(manager, driver):
+    manager.refused_nodes = {manager.pool.nodes[0].name}
+    fault = await failure(driver.remove((await driver.list_group()).members))
+    assert (fault.kind, marked(manager), manager.sizes.targetSize) == (ErrorKind.TRANSIENT, 2, 1)
+
+
+async def test_each_node_has_claudies_own_word_for_its_state(manager, driver):
+    manager.pool.nodes[1].status = pb.Node.MarkedForDeletion
+    manager.pool.nodes[2].status = 9
+    assert [(m.state, m.backend_state) for m in (await driver.list_group()).members] == [
+        (State.RUNNING, "Joined"),
+        (State.DELETING, "MarkedForDeletion"),
+        (State.UNKNOWN, "9"),
+    ]
 
 
 async def test_a_name_that_was_reused_since_the_listing_is_not_marked(manager, driver):

@@ -1,7 +1,12 @@
-"""An autoscaled node pool of a Claudie cluster, through Claudie's manager."""
+"""An autoscaled node pool of a Claudie cluster, through Claudie's manager.
+
+Claudie adds nodes before it deletes any. A build that adds nodes to any pool of the cluster clears
+every deletion mark, and leaves the target sizes as they are. So this driver keeps its own growth
+and its marks apart, and can repeat a mark without lowering the size again.
+"""
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
@@ -20,6 +25,7 @@ from autoscaler_adapter.drivers import (
     Listed,
     Settings,
     State,
+    remove_each,
 )
 
 if TYPE_CHECKING:
@@ -34,9 +40,9 @@ _CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # replies hold credentials, in plain text
 )
 _STATES = {
-    pb.Node.Preparing: State.CREATING,
-    pb.Node.Joined: State.RUNNING,
-    pb.Node.MarkedForDeletion: State.DELETING,
+    pb.Node.Preparing: (State.CREATING, "Preparing"),
+    pb.Node.Joined: (State.RUNNING, "Joined"),
+    pb.Node.MarkedForDeletion: (State.DELETING, "MarkedForDeletion"),
 }
 _KINDS = {
     grpc.StatusCode.ABORTED: ErrorKind.BUSY,  # another writer came first
@@ -58,6 +64,9 @@ class ClaudieSettings(Settings):
     cluster: str = Field(min_length=1)
     nodepool: str = Field(min_length=1)
 
+    def backend_identity(self) -> Hashable:
+        return self.address, self.config, self.cluster, self.nodepool
+
 
 @dataclass(frozen=True, slots=True)
 class _NodePool:
@@ -68,9 +77,13 @@ class _NodePool:
     listing: GroupListing
     blocked_by: str
 
-    def require_idle(self) -> None:
-        if self.blocked_by:
-            raise DriverError(ErrorKind.BUSY, f"waiting for Claudie: {self.blocked_by}")
+    @property
+    def unmarked(self) -> int:
+        return sum(member.state is not State.DELETING for member in self.listing.members)
+
+    def require_idle(self, upcoming: str = "") -> None:
+        if work := self.blocked_by or upcoming:
+            raise DriverError(ErrorKind.BUSY, f"waiting for Claudie: {work}")
 
 
 class Claudie(GroupDriver[ClaudieSettings]):
@@ -80,14 +93,14 @@ class Claudie(GroupDriver[ClaudieSettings]):
         return (await self._read(unanswered=ErrorKind.TRANSIENT)).listing
 
     async def remove(self, members: Sequence[Listed]) -> None:
-        for member in members:
-            await self._mark(member)
+        await remove_each(members, self._mark)
 
     async def resize(self, size: int) -> None:
         pool = await self._read(unanswered=ErrorKind.BUSY)
         if size == pool.listing.size:
             return
-        pool.require_idle()
+        deleting = pool.unmarked < len(pool.listing.members)
+        pool.require_idle("it has nodes to delete first" if deleting else "")
         if size < min(pool.listing.size, len(pool.listing.members)):
             raise DriverError(ErrorKind.BUSY, f"at size {size}, Claudie would pick a node")
         request = pb.NodePoolUpdateTargetSizeRequest(
@@ -106,14 +119,16 @@ class Claudie(GroupDriver[ClaudieSettings]):
         found = next((m for m in pool.listing.members if m.name == member.name), None)
         if not found or found.state is State.DELETING or found.incarnation != member.incarnation:
             return
-        pool.require_idle()
+        size = pool.listing.size
+        pool.require_idle("it has nodes to add first" if size > len(pool.listing.members) else "")
         request = pb.MarkNodeForDeletionRequest(
             config=self.settings.config,
             cluster=self.settings.cluster,
             nodepool=pool.name,
             node=pool.node_prefix + member.name,
-            # At its own minimum Claudie refuses to go lower, but will replace the node.
-            shouldDecrementDesiredCapacity=pool.listing.size > pool.listing.min_size,
+            # At its own minimum Claudie refuses to go lower, but replaces the node. A size below
+            # the unmarked nodes was already lowered, by a mark that Claudie has since cleared.
+            shouldDecrementDesiredCapacity=size > pool.listing.min_size and size >= pool.unmarked,
         )
         await self._call(lambda m: m.MarkNodeForDeletion(request, timeout=_TIMEOUT))
 
@@ -195,8 +210,9 @@ def _find(pools: Sequence[pb.NodePool], name: str) -> pb.NodePool:
 
 def _member(node: pb.Node, prefix: str) -> Listed:
     name = node.name.removeprefix(prefix)
-    state = _STATES.get(node.status, State.UNKNOWN)
-    return Listed(name, state, f"claudie://{name}", incarnation=node.public)
+    state, status = _STATES.get(node.status, (State.UNKNOWN, str(node.status)))
+    # A node has no id of its own. Its address is the best there is, but clouds reuse those too.
+    return Listed(name, state, f"claudie://{name}", incarnation=node.public, backend_state=status)
 
 
 def _missing(key: str, name: str, known: Sequence[str]) -> DriverError:

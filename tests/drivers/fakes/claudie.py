@@ -34,6 +34,8 @@ class Manager(claudie_pb2_grpc.ManagerServiceServicer):
         self.set_kubeconfig(CREDENTIAL)
         _add_undeclared(self.pool.dynamicNodePool, 12, CREDENTIAL)  # privateKey
         self.writes = []
+        self.reuses_addresses = False
+        self.refused_nodes = set()  # a write for one of these loses its race with another writer
         self.builds_fail = self.lose_next_reply = False
         self.refuse_reads = self.refuse_writes = None  # a status code
         self.after_read = lambda: None
@@ -52,7 +54,8 @@ class Manager(claudie_pb2_grpc.ManagerServiceServicer):
         taken = {node.name for node in self.pool.nodes}
         names = (f"{_PREFIX}{self.pool.name}-{number:02x}" for number in range(1, 256))
         for name in itertools.islice((name for name in names if name not in taken), count):
-            address = f"192.0.2.{next(self._addresses)}"
+            number = int(name[-2:], 16) if self.reuses_addresses else next(self._addresses)
+            address = f"192.0.2.{number}"
             self.pool.nodes.add(name=name, public=address, status=pb.Node.Joined)
 
     def begin(self, description, finish=lambda: None):
@@ -60,7 +63,16 @@ class Manager(claudie_pb2_grpc.ManagerServiceServicer):
         self.cluster.state.CopyFrom(pb.Workflow(status=pb.Workflow.IN_PROGRESS))
         self._finish = finish
 
+    def grow_another_pool(self):
+        self.begin("Adding nodes to another pool", self._join_all)
+
+    def _join_all(self):
+        """Any build that adds nodes ends so, which clears every mark and keeps the target size."""
+        for node in self.pool.nodes:
+            node.status = pb.Node.Joined
+
     def advance(self):
+        """Additions come before deletions. A node that is not marked stays, even above the size."""
         with self.lock:
             nodes, failed = self.pool.nodes, self.cluster.counters.k8sNodePoolScaleUpFailed
             marked = [node for node in nodes if node.status == pb.Node.MarkedForDeletion]
@@ -73,15 +85,15 @@ class Manager(claudie_pb2_grpc.ManagerServiceServicer):
                 self._finish()
             elif failed.pop(self.pool.name, 0):
                 self.sizes.targetSize = len(nodes)
-            elif marked or missing < 0:
-                victim = (marked or nodes)[0]
-                self.begin("Deleting a node", lambda: nodes.remove(victim))
-            elif missing:
+            elif missing > 0:
                 self.begin("Adding nodes", lambda: self._end_scale_up(missing))
+            elif marked:
+                self.begin("Deleting a node", lambda: nodes.remove(marked[0]))
 
     def _end_scale_up(self, count):
         if not self.builds_fail:
             self.add_nodes(count)
+            self._join_all()
             return
         self.cluster.inFlight.description = "Adding nodes"
         self.cluster.state.CopyFrom(pb.Workflow(status=pb.Workflow.ERROR, description=BUILD_ERROR))
@@ -109,6 +121,8 @@ class Manager(claudie_pb2_grpc.ManagerServiceServicer):
             node = next((node for node in self.pool.nodes if node.name == request.node), None)
             if node is None:
                 context.abort(grpc.StatusCode.NOT_FOUND, "unknown node")
+            if node.name in self.refused_nodes:
+                context.abort(grpc.StatusCode.ABORTED, "dirty write")
             if request.shouldDecrementDesiredCapacity:
                 self._set_size(self.sizes.targetSize - 1, context)
             node.status = pb.Node.MarkedForDeletion
