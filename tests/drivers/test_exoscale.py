@@ -13,7 +13,7 @@ from autoscaler_adapter.conformance.trial import Trial
 from autoscaler_adapter.core.model.machine import Phase
 from autoscaler_adapter.drivers import DriverError, Listed, PoolContext, State
 from autoscaler_adapter.drivers.backends import exoscale
-from tests.drivers.fakes.exoscale import KEY, SECRET, Exoscale, error
+from tests.drivers.fakes.exoscale import KEY, OVER_QUOTA, SECRET, Exoscale, error, problem
 from tests.drivers.fakes.http import Reply, serve
 
 SKS_WRITES = ["scale-sks-nodepool", "evict-sks-nodepool-members"]
@@ -182,7 +182,7 @@ async def test_an_eviction_that_is_still_under_way_is_not_sent_again(cloud, driv
 
 
 @pytest.mark.parametrize(
-    ("pool", "nodepool", "can_lower", "problem"),
+    ("pool", "nodepool", "can_lower", "trouble"),
     [
         ("running", "running", True, ""),
         ("scaling-up", "running", False, ""),
@@ -191,10 +191,10 @@ async def test_an_eviction_that_is_still_under_way_is_not_sent_again(cloud, driv
         ("running", "degraded", True, "the nodepool's state is degraded"),
     ],
 )
-async def test_both_states_show_in_the_listing(cloud, driver, pool, nodepool, can_lower, problem):
+async def test_both_states_show_in_the_listing(cloud, driver, pool, nodepool, can_lower, trouble):
     cloud.owned, cloud.state, cloud.nodepool_state = True, pool, nodepool
     listing = await driver.list_group()
-    assert (listing.can_lower, listing.problem.partition(";")[0]) == (can_lower, problem)
+    assert (listing.can_lower, listing.problem.partition(";")[0]) == (can_lower, trouble)
 
 
 async def test_every_instance_state_has_a_meaning(cloud, driver):
@@ -210,7 +210,9 @@ async def test_every_instance_state_has_a_meaning(cloud, driver):
         "destroyed": None,
     }
     states = {cloud.add(state)["name"]: state for state in meanings}
-    listed = {member.name: member.state for member in (await driver.list_group()).members}
+    members = (await driver.list_group()).members
+    assert all(member.backend_state == states[member.name] for member in members)
+    listed = {member.name: member.state for member in members}
     assert {state: listed.get(name) for name, state in states.items()} == meanings
 
 
@@ -255,6 +257,64 @@ async def test_a_refused_write_is_sorted_by_its_answer(cloud, driver, reply, kin
     assert (raised.fault.kind, raised.retry_after) == (kind, wait)
 
 
+@pytest.mark.parametrize("form", [error, problem])
+@pytest.mark.parametrize("status", [400, 403, 409])
+async def test_the_quota_message_is_quota_under_any_status(cloud, driver, form, status):
+    cloud.before["scale-instance-pool"] = lambda: form(status, OVER_QUOTA)
+    raised = await failure(driver.resize(1))
+    assert (raised.fault.kind, "higher quota" in raised.hint) == ("quota", True)
+
+
+@pytest.mark.parametrize(
+    ("reply", "text"),
+    [
+        (problem(400, "Bad size"), "Bad size"),
+        (problem(400, ""), "Bad Request"),
+        (problem(400, "Invalid", errors=["too big", "odd"]), "Invalid (too big, odd)"),
+        (
+            problem(400, "Invalid", errors=[{"location": "$.size", "detail": "too big"}]),
+            "Invalid ($.size: too big)",
+        ),
+        (problem(400, "Invalid", errors=7), "Invalid"),
+        (Reply(400, {"error": "Bad size"}), "Bad size"),
+        (Reply(400, {"other": 1}), '{"other": 1}'),
+        (Reply(400, ["odd"]), '["odd"]'),
+        (Reply(400, b"plain"), "plain"),
+    ],
+)
+async def test_an_error_shows_its_text_in_any_form(cloud, driver, reply, text):
+    cloud.before["scale-instance-pool"] = lambda: reply
+    fault = (await failure(driver.resize(1))).fault
+    assert fault.message == f"scale-instance-pool answered 400: {text}"
+
+
+@pytest.mark.parametrize(
+    "reply", [problem(503, "Not now"), error(429, "Not now"), Reply(200, b"<html>")]
+)
+async def test_polling_goes_on_after_a_failed_poll(cloud, driver, reply):
+    cloud.before["get-operation"] = lambda: reply
+    cloud.has_capacity = False
+    fault = (await failure(driver.resize(1))).fault
+    assert (fault.kind, "No host has room" in fault.message) == ("capacity", True)
+
+
+async def test_one_refused_eviction_does_not_hold_up_the_others(cloud, driver):
+    refused, *others = (cloud.add() for _ in range(3))
+    cloud.unevictable = {refused["id"]}
+    fault = (await failure(driver.remove((await driver.list_group()).members))).fault
+    assert [member["state"] for member in others] == ["destroying"] * 2
+    assert (refused["state"], cloud.size) == ("running", 1)
+    assert (fault.kind, refused["name"] in fault.message) == ("transient", True)
+
+
+@pytest.mark.parametrize("reply", [error(429, "Slow down"), error(403, "No"), error(500, "Oops")])
+async def test_an_eviction_is_not_split_when_no_member_is_the_cause(cloud, driver, reply):
+    cloud.add(), cloud.add()
+    cloud.before["evict-instance-pool-members"] = lambda: reply
+    await failure(driver.remove((await driver.list_group()).members))
+    assert not cloud.writes
+
+
 @pytest.mark.parametrize(
     ("outcome", "kind"),
     [
@@ -263,6 +323,7 @@ async def test_a_refused_write_is_sorted_by_its_answer(cloud, driver, reply, kin
         ({"state": "failure", "reason": "partial"}, "capacity"),
         ({"state": "failure", "reason": "conflict"}, "busy"),
         ({"state": "failure", "reason": "forbidden", "message": "Over quota"}, "quota"),
+        ({"state": "failure", "reason": "incorrect", "message": OVER_QUOTA}, "quota"),
     ],
 )
 async def test_a_failed_operation_is_sorted_and_keeps_its_message(cloud, driver, outcome, kind):
@@ -281,7 +342,7 @@ async def test_a_partial_eviction_is_in_doubt(cloud, driver):
 
 @pytest.mark.parametrize(
     ("call", "status", "kind"),
-    [("list-instances", 503, "busy"), ("get-operation", 429, "transient")],
+    [("list-instances", 503, "busy"), ("get-operation", 403, "transient")],
 )
 async def test_a_failed_read_leaves_doubt_only_after_the_write(cloud, driver, call, status, kind):
     cloud.before[call] = lambda: error(status, "Not now")

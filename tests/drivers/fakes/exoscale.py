@@ -1,7 +1,8 @@
 """One Exoscale instance pool, which an SKS nodepool may own, among others that are not ours.
 
 Requests and successful replies must fit the OpenAPI file in the SDK, or the test fails. That file
-describes no errors, so the refusals here are assumed, apart from "Locked by nodepool".
+describes no errors for these calls, so the refusals here are assumed, apart from the texts "Locked
+by nodepool" and OVER_QUOTA. Their two forms are those that Exoscale's Go SDK reads.
 """
 
 import base64
@@ -10,6 +11,7 @@ import json
 import re
 import threading
 import time
+from http import HTTPStatus
 from importlib.resources import files
 from uuid import uuid4
 
@@ -18,6 +20,7 @@ from jsonschema import Draft4Validator, FormatChecker
 from tests.drivers.fakes.http import Reply
 
 KEY, SECRET = "EXOdummykey", "dummy-exoscale-secret"
+OVER_QUOTA = "Usage of resource 'instance' has been exceeded"
 
 
 def _closed(schema):
@@ -89,6 +92,14 @@ def error(status, message, headers=None):
     return Reply(status, {"message": message}, headers or {})
 
 
+def problem(status, detail, **extensions):
+    """An error in the form of RFC 9457."""
+    title = HTTPStatus(status).phrase
+    body = {"type": "about:blank", "title": title, "status": status, "detail": detail}
+    _validate(body, SPEC["components"]["schemas"]["error-response"])
+    return Reply(status, body | extensions, {"Content-Type": "application/problem+json"})
+
+
 def _instance(pool_id, state):
     id_ = str(uuid4())
     manager = {"type": "instance-pool", "id": pool_id}
@@ -109,6 +120,7 @@ class Exoscale:
         self.throttled = self.lose_next_reply = False
         self.next_outcome = None  # the next operation ends with these fields, and does nothing
         self.before = {}  # by operation: run once, first; a Reply that it returns is the answer
+        self.unevictable = set()  # an eviction that has one of these ids is refused whole
         self.writes, self.refused, self.picked = [], [], []
         self._foreign = _instance(str(uuid4()), "running")
         self._operations, self._pending = {}, None
@@ -176,6 +188,8 @@ class Exoscale:
                 )
             case "evict-instance-pool-members" | "evict-sks-nodepool-members":
                 evicted = request.json()["instances"]
+                if self.unevictable.intersection(evicted):
+                    return problem(409, "An operation is in progress on the instance")
                 return self._begin("scaling-down", lambda: self._evict(evicted))
         raise AssertionError(f"the fake API has no {name}")
 

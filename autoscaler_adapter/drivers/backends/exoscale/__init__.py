@@ -1,0 +1,262 @@
+"""Exoscale instance pools, and the SKS nodepools that own them.
+
+An owned pool refuses direct writes, so every call looks up the owner afresh.
+"""
+
+import asyncio
+import re
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+from uuid import UUID
+
+from exoscale.api.exceptions import ExoscaleAPIException
+from exoscale.api.v2 import Client
+from pydantic import Field, field_validator, model_validator
+from requests import PreparedRequest, RequestException, Response
+from requests.adapters import HTTPAdapter
+
+from autoscaler_adapter.drivers import (
+    DriverError,
+    ErrorKind,
+    Fault,
+    GroupDriver,
+    GroupListing,
+    Listed,
+    PoolContext,
+    Settings,
+    State,
+    Url,
+    blocking,
+    register_secret,
+    remove_each,
+)
+from autoscaler_adapter.drivers.backends.exoscale import errors
+
+_Json = dict[str, Any]
+
+_SCHEME = "exoscale://"
+_REQUEST_TIMEOUT = 20.0
+_FIRST_POLL, _SLOWEST_POLL = 0.05, 5.0
+
+_STATES = {
+    "starting": State.CREATING,
+    "running": State.RUNNING,
+    "migrating": State.RUNNING,
+    "stopping": State.STOPPED,
+    "stopped": State.STOPPED,
+    "destroying": State.DELETING,
+    "expunging": State.DELETING,
+    "error": State.FAILED,
+}
+_IN_ERROR = Fault(ErrorKind.TRANSIENT, "Exoscale reports the instance's state as error")
+# States of instance pools and of nodepools.
+_CHANGING = {"creating", "scaling", "scaling-up", "scaling-down", "updating", "renewing-token"}
+_TROUBLED = {"suspended", "destroying", "degraded", "error", "deleting"}
+
+
+class ExoscaleSettings(Settings):
+    zone: str
+    instance_pool: str | None = None
+    nodepool: str | None = None
+    api_key: str = Field(min_length=1, repr=False)
+    api_secret: str = Field(min_length=1, repr=False)
+    endpoint: Url | None = None
+
+    @field_validator("zone")
+    @classmethod
+    def _zone(cls, value: str) -> str:
+        if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)+", value):
+            raise ValueError(f"{value!r} is not a zone; write it like ch-gva-2")
+        return value
+
+    @field_validator("instance_pool", "nodepool")
+    @classmethod
+    def _id(cls, value: str | None) -> str | None:
+        try:
+            return None if value is None else str(UUID(value))
+        except ValueError:
+            raise ValueError(f"{value!r} is not a UUID; give the id, not the name") from None
+
+    @model_validator(mode="after")
+    def _one_id(self) -> Self:
+        if (self.instance_pool is None) == (self.nodepool is None):
+            raise ValueError("it needs exactly one id; set either instancePool or nodepool")
+        return self
+
+    def backend_identity(self) -> Hashable:
+        return self.instance_pool or self.nodepool
+
+
+@dataclass(frozen=True, slots=True)
+class _Group:
+    """An instance pool as just read, with its owner if it has one."""
+
+    listing: GroupListing
+    changing: str
+    """What Exoscale is in the middle of, if anything."""
+    resource: str
+    """What takes the writes, as the API's operations spell it: the pool, or its owner."""
+    ids: dict[str, str]
+
+
+class Exoscale(GroupDriver[ExoscaleSettings]):
+    settings_model = ExoscaleSettings
+    timeout = 600.0  # a write waits for its operation, the only place that says why it failed
+
+    def __init__(self, settings: ExoscaleSettings, context: PoolContext) -> None:
+        super().__init__(settings, context)
+        register_secret(settings.api_key)
+        register_secret(settings.api_secret)
+        # By URL, since the SDK refuses a zone that is newer than itself.
+        url = settings.endpoint or f"https://api-{settings.zone}.exoscale.com/v2"
+        self._client = Client(settings.api_key, settings.api_secret, url=url)
+        for scheme in ("http://", "https://"):
+            self._client.http_client.mount(scheme, _WithTimeout())
+
+    async def close(self) -> None:
+        self._client.http_client.close()
+
+    async def list_group(self) -> GroupListing:
+        return (await self._read()).listing
+
+    async def remove(self, members: Sequence[Listed]) -> None:
+        group = await self._read_before_write()
+        # Exoscale does not document what evicting a non-member, or a member twice, does.
+        requested = {member.provider_id for member in members}
+        ids = [each.removeprefix(_SCHEME) for each in _staying(group) if each in requested]
+        if not ids:
+            return
+        try:
+            await self._write(group, f"evict-{group.resource}-members", instances=ids)
+        except DriverError as error:
+            refused = error.fault.kind in (ErrorKind.BUSY, ErrorKind.INVALID)
+            if len(ids) == 1 or not refused or group.changing or error.retry_after:
+                raise
+            # One member may be the cause, so give each of them an eviction of its own.
+            await remove_each(members, lambda member: self.remove([member]))
+
+    async def resize(self, size: int) -> None:
+        group = await self._read_before_write()
+        if size == group.listing.size:
+            return
+        if size < (count := len(_staying(group))):
+            message = f"the pool now has {count} members, so a size of {size} would destroy some"
+            raise DriverError(ErrorKind.BUSY, message)
+        await self._write(group, f"scale-{group.resource}", size=size)
+
+    async def _read(self) -> _Group:
+        pool, cluster_id, nodepool = await self._locate()
+        reply = await self._call(
+            "list-instances", manager_id=pool["id"], manager_type="instance-pool"
+        )
+        instances = reply["instances"]
+        parts = {"instance pool": pool} | ({"nodepool": nodepool} if nodepool else {})
+
+        def having(states: set[str]) -> str:
+            found = (
+                f"the {k}'s state is {v['state']}" for k, v in parts.items() if v["state"] in states
+            )
+            return " and ".join(found)
+
+        changing, problem = having(_CHANGING), having(_TROUBLED)
+        unlisted = {i["id"] for i in pool.get("instances") or ()} - {i["id"] for i in instances}
+        if unlisted and not changing:
+            message = f"list-instances left out the pool's member {min(unlisted)}"
+            raise DriverError(ErrorKind.TRANSIENT, message)
+        listing = GroupListing(
+            members=[_member(i) for i in instances if i.get("state") != "destroyed"],
+            size=(nodepool or pool)["size"],
+            can_lower=pool["state"] == "running" and not changing,
+            problem=problem and f"{problem}; look at it in the Exoscale portal",
+        )
+        if nodepool:
+            ids = {"id": cluster_id, "sks_nodepool_id": nodepool["id"]}
+            return _Group(listing, changing, "sks-nodepool", ids)
+        return _Group(listing, changing, "instance-pool", {"id": pool["id"]})
+
+    async def _locate(self) -> tuple[_Json, str, _Json | None]:
+        """The instance pool, and the cluster's id and the nodepool if SKS owns it."""
+        if self.settings.nodepool:
+            cluster_id, nodepool = await self._nodepool(self.settings.nodepool)
+            if not (pool_id := (nodepool.get("instance-pool") or {}).get("id")):
+                raise DriverError(ErrorKind.BUSY, "the nodepool has no instance pool yet")
+            return await self._call("get-instance-pool", id=pool_id), cluster_id, nodepool
+        pool = await self._call("get-instance-pool", id=self.settings.instance_pool)
+        manager = pool.get("manager") or {}
+        if manager.get("type") == "sks-nodepool":
+            return pool, *await self._nodepool(manager["id"])
+        return pool, "", None
+
+    async def _nodepool(self, nodepool_id: str) -> tuple[str, _Json]:
+        """Nothing points from a nodepool to its cluster, so all clusters are searched."""
+        for cluster in (await self._call("list-sks-clusters"))["sks-clusters"]:
+            for nodepool in cluster.get("nodepools") or ():
+                if nodepool["id"] == nodepool_id:
+                    return cluster["id"], nodepool
+        raise DriverError(
+            ErrorKind.INVALID,
+            f"no SKS cluster in {self.settings.zone} has the nodepool {nodepool_id}",
+            "check the zone, the id, and that the key may see the cluster",
+        )
+
+    async def _read_before_write(self) -> _Group:
+        try:
+            return await self._read()
+        except DriverError as error:
+            if error.fault.kind is not ErrorKind.TRANSIENT:
+                raise
+            message = error.fault.message  # BUSY, because no write has been sent
+            raise DriverError(ErrorKind.BUSY, message, retry_after=error.retry_after) from None
+
+    async def _write(self, group: _Group, call: str, **body: object) -> None:
+        if group.changing:  # perhaps by an earlier write of ours, whose answer was lost
+            raise DriverError(ErrorKind.BUSY, f"waiting while {group.changing}")
+        operation = await self._call(call, **group.ids, **body)
+        pause = _FIRST_POLL
+        while operation["state"] == "pending":
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _SLOWEST_POLL)
+            try:
+                operation = await self._call("get-operation", id=operation["id"])
+            except DriverError as error:
+                if not error.fault.kind.passes:
+                    unknown = f"{call} was accepted, but its outcome is unknown"
+                    message = f"{unknown}: {error.fault.message}"
+                    raise DriverError(ErrorKind.TRANSIENT, message) from None
+                pause = max(pause, error.retry_after)
+        if operation["state"] != "success":
+            raise errors.failed(call, operation)
+
+    async def _call(self, call: str, **arguments: object) -> _Json:
+        method: Callable[..., _Json] = getattr(self._client, call.replace("-", "_"))
+        try:
+            return await blocking(method, **arguments)
+        except ExoscaleAPIException as error:
+            raise errors.refused(call, error.response) from None
+        except RequestException as error:
+            message = f"{call} got no usable answer from {self._client.endpoint}: {error}"
+            raise DriverError(ErrorKind.TRANSIENT, message) from None
+
+
+class _WithTimeout(HTTPAdapter):
+    """The SDK sets no request timeout."""
+
+    def send(self, request: PreparedRequest, *args: Any, **kwargs: Any) -> Response:
+        kwargs["timeout"] = _REQUEST_TIMEOUT
+        return super().send(request, *args, **kwargs)
+
+
+def _member(instance: _Json) -> Listed:
+    backend_state = instance.get("state", "")
+    state = _STATES.get(backend_state, State.UNKNOWN)
+    error = _IN_ERROR if state is State.FAILED else None
+    name = instance.get("name") or instance["id"]
+    return Listed(name, state, _SCHEME + instance["id"], error, backend_state=backend_state)
+
+
+def _staying(group: _Group) -> list[str]:
+    return [m.provider_id for m in group.listing.members if m.state is not State.DELETING]
+
+
+DRIVER = Exoscale
