@@ -1,18 +1,23 @@
 import asyncio
+import re
+import shutil
+import subprocess
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
+import yaml
 from pydantic import ValidationError
 
 from autoscaler_adapter.conformance import Conformance, Rig
 from autoscaler_adapter.drivers import DriverError, ErrorKind, PoolContext, State
 from autoscaler_adapter.drivers.backends.hetzner import Hetzner, HetznerSettings, project
-from tests.drivers.fakes.hetzner import TOKEN, Project, refusal
+from tests.drivers.fakes.hetzner import IMAGE, TOKEN, Project, refusal
 from tests.drivers.fakes.http import Reply, serve
 
-SETTINGS = {"token": TOKEN, "serverType": "cpx32", "image": "ubuntu-24.04", "location": "fsn1"}
+SETTINGS = {"token": TOKEN, "serverType": "cpx32", "image": IMAGE, "location": "fsn1"}
 SHIPPED_SECONDS_PER_PAGE = project.SECONDS_PER_PAGE
 
 
@@ -152,6 +157,8 @@ async def test_a_create_that_its_own_first_attempt_blocks_succeeds(cloud, make_d
         (refusal(409, "conflict"), "busy"),
         (refusal(409, "uniqueness_error"), "transient"),
         (refusal(429, "rate_limit_exceeded"), "busy"),
+        (refusal(500, "unknown_error"), "transient"),
+        (refusal(503, "robot_unavailable"), "transient"),
         (refusal(504, "timeout"), "transient"),
         (Reply(502, b"<html>"), "transient"),
         (Reply(201, b'{"cut'), "transient"),
@@ -163,10 +170,41 @@ async def test_errors_are_sorted_by_code_and_never_resent(cloud, make_driver, re
     assert [request.method for request in cloud.requests].count("POST") == 1
 
 
+async def test_an_invalid_field_is_named_with_its_reasons(make_driver):
+    fault = (await failure(make_driver(image="typo").create("a"))).fault
+    assert fault.kind is ErrorKind.INVALID
+    assert "image: image not found, try another" in fault.message
+
+
+async def test_an_exceeded_limit_is_named(cloud, make_driver):
+    limits = [{"name": "project_limit"}]
+    cloud.refuse_creates = refusal(403, "resource_limit_exceeded", limits=limits)
+    assert "project_limit" in str(await failure(make_driver().create("a")))
+
+
+def test_the_pages_k3s_example_gives_the_kubelet_the_providerid(tmp_path):
+    """The script runs with nothing on its PATH but a shell and a `curl` that only prints."""
+    page = (Path(__file__).parents[2] / "docs/drivers/hetzner.md").read_text()
+    config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    (tmp_path / "sh").symlink_to(shutil.which("sh"))
+    (tmp_path / "curl").write_text(
+        "#!/bin/sh\n"
+        'case "$*" in\n'
+        "  */hetzner/v1/metadata/instance-id) echo 42;;\n"
+        "  *get.k3s.io) echo 'echo $*';;\n"
+        "esac\n"
+    )
+    (tmp_path / "curl").chmod(0o755)
+    script = config["pools"][0]["driver"]["userData"]
+    printed = subprocess.check_output([tmp_path / "sh", "-c", script], env={"PATH": str(tmp_path)})
+    assert printed.decode().split() == ["agent", "--kubelet-arg=provider-id=hcloud://42"]
+
+
 async def test_a_server_that_is_off_or_in_a_new_state_exists(cloud, make_driver):
     cloud.add("a", labels(), "off")
     cloud.add("b", labels(), "hibernating")
-    assert [m.state for m in await make_driver().list_machines()] == [State.STOPPED, State.UNKNOWN]
+    listed = [(m.state, m.backend_state) for m in await make_driver().list_machines()]
+    assert listed == [(State.STOPPED, "off"), (State.UNKNOWN, "hibernating")]
 
 
 @pytest.mark.parametrize("replaced", [False, True])

@@ -6,14 +6,15 @@ import re
 
 from tests.drivers.fakes.http import Reply
 
-TOKEN = "dummy-hetzner-token"
+TOKEN, IMAGE = "dummy-hetzner-token", "ubuntu-24.04"
 _HOSTNAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?")
 _NEXT_STATUS = {"initializing": "starting", "starting": "running"}
 
 
-def refusal(status, code):
-    return Reply(status, {"error": {"code": code, "message": code.replace("_", " ")}})
+def refusal(status, code, **details):
+    error = {"code": code, "message": code.replace("_", " "), "details": details or None}
+    return Reply(status, {"error": error})
 
 
 class Project:
@@ -84,8 +85,11 @@ class Project:
             and all(map(_LABEL_VALUE.fullmatch, order["labels"].values()))
         ):
             return refusal(422, "invalid_input")
+        if order["image"] != IMAGE:
+            fields = [{"name": "image", "messages": ["image not found", "try another"]}]
+            return refusal(422, "invalid_input", fields=fields)
         if any(server["name"] == order["name"] for server in self.servers.values()):
-            return refusal(409, "uniqueness_error")
+            return refusal(409, "uniqueness_error", fields=[{"name": "name"}])
         server = self.add(order["name"], order["labels"], "initializing")
         action = {"id": 1, "command": "create_server", "status": "running"}
         body = {"server": server, "action": action, "next_actions": [], "root_password": "dummy"}

@@ -73,11 +73,7 @@ class Hetzner(MachineDriver[HetznerSettings]):
         self._project = shared_project(settings.endpoint, settings.token, selector)
 
     async def list_machines(self) -> Sequence[Listed]:
-        return [
-            Listed(server.name, _STATES.get(server.status, State.UNKNOWN), _provider_id(server))
-            for server in await self._project.servers()
-            if self._owns(server)
-        ]
+        return [_listed(server) for server in await self._project.servers() if self._owns(server)]
 
     async def create_from(self, request: CreateRequest) -> None:
         try:
@@ -122,6 +118,11 @@ class Hetzner(MachineDriver[HetznerSettings]):
             "firewalls": [{"firewall": firewall} for firewall in settings.firewalls],
         }
         return {key: value for key, value in body.items() if value}
+
+
+def _listed(server: Server) -> Listed:
+    state = _STATES.get(server.status, State.UNKNOWN)
+    return Listed(server.name, state, _provider_id(server), backend_state=server.status)
 
 
 def _provider_id(server: Server) -> str:

@@ -26,6 +26,7 @@ _CODES: dict[ErrorKind, tuple[str | int, ...]] = {
     ErrorKind.BUSY: ("conflict", "locked", "maintenance"),
     ErrorKind.TRANSIENT: (
         *("server_error", "service_error", "unavailable", "timeout", "bad_gateway"),
+        *("unknown_error", "robot_unavailable"),
         *(200, 201, 408, *range(500, 600)),
     ),
 }
@@ -41,7 +42,7 @@ class ApiError(DriverError):
     def __init__(self, error: hcloud.APIException) -> None:
         self.code = error.code
         kind = next((k for k, codes in _CODES.items() if error.code in codes), ErrorKind.INVALID)
-        message = f"Hetzner: {error.message} ({error.code})"
+        message = f"Hetzner: {error.message} ({error.code}){_details(error.details or {})}"
         super().__init__(kind, message, _HINTS.get(error.code, ""))
 
 
@@ -140,6 +141,15 @@ _projects: WeakValueDictionary[tuple[str, str, str], Project] = WeakValueDiction
 
 def shared_project(endpoint: str, token: str, selector: str) -> Project:
     return _projects.setdefault((endpoint, token, selector), Project(endpoint, token, selector))
+
+
+def _details(details: dict[str, Any]) -> str:
+    """The fields or limits that an error is about, each with its reasons if it has any."""
+    text = ""
+    for entry in details.get("fields") or details.get("limits") or ():
+        reasons = ", ".join(entry.get("messages") or ())
+        text += f" [{entry['name']}: {reasons}]" if reasons else f" [{entry['name']}]"
+    return text
 
 
 def _servers(reply: dict[str, Any]) -> list[Server]:
