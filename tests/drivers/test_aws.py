@@ -369,6 +369,18 @@ def grow(trial, count):
     return trial.machines(Phase.RUNNING)
 
 
+@pytest.mark.parametrize("status", ["Cancelled", "Failed"])
+def test_launches_that_keep_dying_fail_the_request_in_time(group, clock, timed_trial, status):
+    trial = timed_trial
+    trial.increase(1)
+    clock.pass_minutes(13, trial, lambda: group.fail_pending(status))
+    assert not trial.machines(Phase.FAILED)
+    clock.pass_minutes(2, trial, lambda: group.fail_pending(status))
+    (failed,) = trial.machines(Phase.FAILED)
+    assert ABANDONED in failed.error.message
+    assert ABANDONED in trial.conditions()["CreateFailing"]
+
+
 def test_a_launch_that_dies_once_fails_nothing(group, clock, timed_trial):
     trial = timed_trial
     trial.increase(1)
@@ -377,6 +389,20 @@ def test_a_launch_that_dies_once_fails_nothing(group, clock, timed_trial):
     assert not trial.machines(Phase.FAILED)
     trial.settle()
     assert len(trial.machines(Phase.RUNNING)) == len(group.instances()) == 1
+
+
+def test_a_retained_instance_is_a_failing_delete(group, clock, timed_trial):
+    trial, group.retains = timed_trial, True
+    trial.delete(*grow(trial, 1))
+    clock.pass_minutes(14, trial)
+    assert "DeleteFailing" not in trial.conditions()
+    clock.pass_minutes(2, trial)
+    assert "Terminating:Retained" in trial.conditions()["DeleteFailing"]
+    assert [action for action, _ in group.writes] == [SET, TERMINATE]
+
+    group.retains = False
+    trial.settle()
+    assert (trial.conditions(), group.desired()) == ({}, 0)
 
 
 def test_two_instances_go_while_aws_refuses_the_third(group, timed_trial):
@@ -390,6 +416,32 @@ def test_two_instances_go_while_aws_refuses_the_third(group, timed_trial):
     group.refusals.clear()
     trial.settle()
     assert (group.instances(), group.desired()) == ([], 0)
+
+
+@pytest.mark.parametrize("minutes_later", [0, 30])
+def test_a_pool_grows_after_a_launch_that_beat_a_lowered_size(
+    group, clock, timed_trial, minutes_later
+):
+    trial = timed_trial
+    grow(trial, 1)
+    group.launch_error = NO_CAPACITY
+    trial.increase(1)
+    trial.until(lambda: trial.machines(Phase.FAILED))
+
+    def launch():
+        del group.before[SET]
+        group.launch_error = None
+        group.advance()
+
+    group.before[SET] = launch
+    trial.delete(*trial.machines(Phase.FAILED))
+    trial.until(lambda: len(trial.machines(Phase.RUNNING)) == 2)
+    assert (SET, 1) in group.writes[1:]
+
+    clock.pass_minutes(minutes_later, trial, group.advance)
+    trial.increase(1)
+    clock.pass_minutes(13, trial, group.advance)
+    assert len(trial.machines(Phase.RUNNING)) == len(group.instances()) == group.desired() == 3
 
 
 # With a running service
@@ -440,3 +492,22 @@ def test_a_group_holds_its_size_through_replaced_instances(make_group, make_adap
     adapter.until(lambda: adapter.status("aws")["converged"])
     assert (group.desired(), group.writes) == (3, [])
     assert adapter.group_for(name=group.instances()[0]) == "aws"
+
+
+def test_a_renamed_pool_adopts_its_instances_and_the_advice_is_forget(make_group, make_adapter):
+    group = make_group(2)
+    adapter = make_adapter({"old": {"driver": group.driver}})
+    instances = adapter.wait_running("old", 2)
+
+    adapter.configure({"aws": {"driver": group.driver}})
+    adapter.until(lambda: "aws" in adapter.groups())
+    assert adapter.wait_running("aws", 2) == instances
+    (advice,) = [condition["message"] for condition in adapter.status("old")["conditions"]]
+    for text in (advice, adapter.cli("doctor").stdout):
+        assert "forget" in text
+        assert "min: 0" not in text
+
+    assert adapter.cli("forget", "old").returncode == 0
+    adapter.increase("aws", 1)
+    assert set(instances) < set(adapter.wait_running("aws", 3))
+    assert group.writes == [(SET, 3)]

@@ -12,6 +12,7 @@ from autoscaler_adapter.drivers import DriverError, ErrorKind, PoolContext, Stat
 from autoscaler_adapter.drivers.backends.claudie import Claudie, ClaudieSettings
 from tests.drivers.fakes import claudie
 from tests.drivers.fakes.claudie import BUILD_ERROR, CREDENTIAL
+from tests.drivers.fakes.clock import Clock
 
 
 @pytest.fixture
@@ -149,6 +150,19 @@ def mark(manager, trial, *machines):
     assert marked(manager) == len(machines)
 
 
+def test_deletions_are_sent_again_after_another_pool_grows(manager, trial):
+    machines = grow(trial, 4)
+    mark(manager, trial, *machines[:2])
+    manager.grow_another_pool()
+    manager.advance()
+    trial.observe()
+    assert (marked(manager), trial.pool.desired_count) == (0, 2)
+    assert "Drift" not in trial.conditions()
+    trial.settle()
+    assert manager.provider_ids() == [machine.provider_id for machine in machines[2:]]
+    assert manager.sizes.targetSize == trial.pool.desired_count == 2
+
+
 @pytest.mark.parametrize("first", ["delete", "increase"])
 def test_a_pool_that_grows_and_shrinks_at_once_does_both(manager, trial, first):
     old = grow(trial, 3)[0]
@@ -165,6 +179,44 @@ def test_a_pool_that_grows_and_shrinks_at_once_does_both(manager, trial, first):
     trial.settle()
     assert old.incarnation not in [node.public for node in manager.pool.nodes]
     assert len(manager.pool.nodes) == manager.sizes.targetSize == trial.pool.desired_count == 5
+
+
+def test_a_successor_with_the_same_name_and_address_stays(manager, trial):
+    manager.reuses_addresses = True
+    old = grow(trial, 2)[0]
+    manager.sizes.min = 2  # so Claudie replaces the node
+    mark(manager, trial, old)
+    for _ in range(4):  # two builds, of which no listing sees anything
+        manager.advance()
+    assert (manager.pool.nodes[-1].public, marked(manager)) == (old.incarnation, 0)
+    writes = len(manager.writes)
+    trial.settle()
+    assert (len(manager.writes), len(trial.machines(Phase.RUNNING))) == (writes, 2)
+
+
+def test_a_node_that_cannot_be_marked_does_not_hold_up_the_others(manager, trial):
+    machines = grow(trial, 3)
+    trial.delete(*machines)
+    trial.observe()
+    ((first,),) = [call.members for call in trial.due()]
+    manager.refused_nodes = {n.name for n in manager.pool.nodes if n.name.endswith(first.name)}
+    trial.until(lambda: manager.provider_ids() == [first.provider_id])
+    assert manager.sizes.targetSize == 1
+
+
+@pytest.mark.parametrize(("timeouts", "fails"), [({}, True), ({"create": "25m"}, False)])
+def test_a_16_minute_build_needs_a_longer_create_timeout(
+    manager, monkeypatch, tmp_path, timeouts, fails
+):
+    clock = Clock(monkeypatch)
+    with closing(Trial(ClaudieRig(manager), tmp_path, timeouts=timeouts)) as trial:
+        trial.settle()
+        trial.increase(1)
+        trial.until(lambda: manager.cluster.HasField("inFlight"))
+        clock.pass_minutes(16, trial)
+        assert bool(trial.machines(Phase.FAILED)) == bool(trial.conditions()) == fails
+        trial.until(lambda: trial.machines(Phase.RUNNING))
+        assert (trial.pool.desired_count, len(manager.writes)) == (1, 1)
 
 
 async def test_a_mark_that_claudie_cleared_is_repeated_without_lowering_the_size(manager, driver):

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -12,8 +12,11 @@ import yaml
 from pydantic import ValidationError
 
 from autoscaler_adapter.conformance import Conformance, Rig
+from autoscaler_adapter.conformance.trial import Trial
+from autoscaler_adapter.core.model.machine import Phase
 from autoscaler_adapter.drivers import DriverError, ErrorKind, PoolContext, State
 from autoscaler_adapter.drivers.backends.hetzner import Hetzner, HetznerSettings, project
+from tests.drivers.fakes.clock import Clock
 from tests.drivers.fakes.hetzner import IMAGE, TOKEN, Project, refusal
 from tests.drivers.fakes.http import Reply, serve
 
@@ -180,6 +183,20 @@ async def test_an_exceeded_limit_is_named(cloud, make_driver):
     limits = [{"name": "project_limit"}]
     cloud.refuse_creates = refusal(403, "resource_limit_exceeded", limits=limits)
     assert "project_limit" in str(await failure(make_driver().create("a")))
+
+
+@pytest.mark.parametrize(("status", "code"), [(403, "maintenance"), (500, "unknown_error")])
+def test_a_create_that_is_always_put_off_fails_in_time(cloud, monkeypatch, tmp_path, status, code):
+    clock, cloud.refuse_creates = Clock(monkeypatch), refusal(status, code)
+    with closing(Trial(HetznerRig(cloud), tmp_path)) as trial:
+        trial.settle()
+        trial.increase(1)
+        clock.pass_minutes(13, trial)
+        assert not trial.machines(Phase.FAILED)
+        clock.pass_minutes(2, trial)
+        (failed,) = trial.machines(Phase.FAILED)
+        assert code in failed.error.message
+        assert code in trial.conditions()["CreateFailing"]
 
 
 def test_the_pages_k3s_example_gives_the_kubelet_the_providerid(tmp_path):
