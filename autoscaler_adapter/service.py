@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import resource
 import signal
 import socket
 import sys
@@ -25,12 +26,19 @@ from autoscaler_adapter.rpc.tls import Tls
 from autoscaler_adapter.store import Store
 from autoscaler_adapter.store.opening import open_store
 from autoscaler_adapter.telemetry import log
+from autoscaler_adapter.telemetry.metrics import LOG_LINES_DROPPED
+from autoscaler_adapter.telemetry.stderr import STDERR
+
+# Each driver call holds a few files, and the usual soft limit is 1,024.
+_OPEN_FILES = 2**16
 
 
 async def serve(live: LiveConfig) -> None:
     """Run until SIGTERM or SIGINT."""
     # A handler on the loop would go when the loop closes, and SIGHUP would then kill the process.
     signal.signal(signal.SIGHUP, lambda *_: live.reload_soon())
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     service = asyncio.create_task(_run(live))
 
     def stop() -> None:
@@ -40,9 +48,10 @@ async def serve(live: LiveConfig) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop)
-    with suppress(asyncio.CancelledError):
-        await service
-    log.info("stopped")
+    with STDERR.without_blocking(LOG_LINES_DROPPED.inc):
+        with suppress(asyncio.CancelledError):
+            await service
+        log.info("stopped")
 
 
 async def _run(live: LiveConfig) -> None:
@@ -53,17 +62,19 @@ async def _run(live: LiveConfig) -> None:
         site = Site()
         http = await stack.enter_async_context(site.listening(config.http.address))
         store = await stack.enter_async_context(open_store(config, serving=True))
-        heartbeat = Heartbeat(store, name)
+        heartbeat = Heartbeat(config, store, name)
         reconciler = Reconciler(config, store, name, partial(heartbeat.show, "kubernetes"))
         replies = ReplyCache(config, store)
-        access = Access(config, partial(heartbeat.show, "client", ()))
-        files = config.grpc.tls
-        tls = Tls(config, files, partial(heartbeat.show, "tls")) if files else None
+        access = Access(config, partial(heartbeat.expires, "client"))
+        tls = None
+        if files := config.grpc.tls:
+            show, expires = partial(heartbeat.show, "tls"), partial(heartbeat.expires, "tls")
+            tls = Tls(config, files, show, expires)
         server = Server(config, Provider(replies, store, access, heartbeat.refreshed), access, tls)
         site.pages["/metrics"] = Metrics(live, store, heartbeat, lambda: reconciler.leading).scrape
 
         def configure(reloaded: Config) -> None:
-            for part in (replies, reconciler, access, tls):
+            for part in (replies, reconciler, access, tls, heartbeat):
                 if part:
                     part.configure(reloaded)
 
@@ -78,6 +89,8 @@ async def _run(live: LiveConfig) -> None:
         stack.push_async_callback(server.stop)
         stack.callback(setattr, site, "unready", "stopping")
         await server.start()
+        handing_over = server.hand_over(lambda: store.loaded.is_set() and not store.in_touch)
+        loops.append(await stack.enter_async_context(_running(handing_over)))
         announcing = _announce(config, store, server, site, replica=name, http=http)
         await stack.enter_async_context(_running(announcing))
         # None of them returns, so this ends with the first that fails.
@@ -96,7 +109,7 @@ async def _announce(
     if sys.stderr.isatty():
         tls = config.grpc.tls and "-cacert ca.crt -cert client.crt -key client.key"
         call = f"grpcurl {tls or '-plaintext'} {server.address} {SERVICE_NAME}/NodeGroups"
-        sys.stderr.write(f"\nTry it:\n  {call}\n\n")
+        STDERR.write(f"\nTry it:\n  {call}\n\n")
 
 
 @asynccontextmanager

@@ -6,7 +6,7 @@ from autoscaler_adapter.config.document import Item
 from autoscaler_adapter.config.loader import Config, DriverModels
 from autoscaler_adapter.config.references import has_reference, with_masks
 from autoscaler_adapter.config.secrets import SECRET_KEY, URI_PASSWORD
-from autoscaler_adapter.telemetry.logs import MASK
+from autoscaler_adapter.telemetry.redaction import MASK
 
 _AS_IN_THE_FILE: dict[str, Any] = {"mode": "json", "by_alias": True, "exclude_none": True}
 

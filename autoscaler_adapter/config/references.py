@@ -6,7 +6,7 @@ from pathlib import Path
 
 from autoscaler_adapter.config.document import MIB, Item
 from autoscaler_adapter.config.problems import KeyPath, Problem
-from autoscaler_adapter.telemetry.logs import MASK, register_secret
+from autoscaler_adapter.telemetry.redaction import MASK, register_secret
 
 MAX_REFERENCED_FILE_BYTES = MIB
 MAX_REFERENCED_TEXT = 64 * MIB

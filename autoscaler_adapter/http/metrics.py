@@ -13,6 +13,7 @@ from autoscaler_adapter.config import Config
 from autoscaler_adapter.config.live import LiveConfig
 from autoscaler_adapter.core.model.machine import Phase
 from autoscaler_adapter.core.model.pool import Pool
+from autoscaler_adapter.core.model.replica import config_mismatch
 from autoscaler_adapter.core.sync.plan import Verb
 from autoscaler_adapter.reconcile.heartbeat import Heartbeat
 from autoscaler_adapter.status import PoolSummary
@@ -23,7 +24,7 @@ from autoscaler_adapter.telemetry import metrics
 GAUGES = {
     "build_info": ("Always 1.", "version"),
     "leader": ("1 if this replica holds the lease, and so reconciles.",),
-    "mongodb_up": ("1 if this replica's snapshot is following MongoDB.",),
+    "mongodb_up": ("1 if this replica follows MongoDB, and its writes are accepted.",),
     "last_refresh_timestamp_seconds": ("When this replica last answered Refresh; 0 if never.",),
     "certificate_expiry_timestamp_seconds": ("When the first TLS certificate in use expires.",),
     "cluster_condition": ("1 for each condition that this replica reports.", "type"),
@@ -93,11 +94,12 @@ class Metrics:
         replica = self._heartbeat.replica
         page.add("build_info", 1, _VERSION)
         page.add("leader", self._leading())
-        page.add("mongodb_up", self._store.in_touch)
+        page.add("mongodb_up", self._store.in_touch and self._store.trouble is None)
         page.add("last_refresh_timestamp_seconds", replica.last_refresh_at or 0)
         if replica.certificates_end_at:
             page.add("certificate_expiry_timestamp_seconds", replica.certificates_end_at)
-        for kind in sorted({condition.type for condition in replica.conditions}):
+        mismatch = config_mismatch(self._heartbeat.replicas, time.time())
+        for kind in sorted({condition.type for condition in (*replica.conditions, *mismatch)}):
             page.add("cluster_condition", 1, kind)
 
     def _count_starts(self, name: str) -> None:

@@ -8,8 +8,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from autoscaler_adapter.config.fields import split_address
-from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.config.ports import bind
 
 _log = logging.getLogger(__name__)
 # A malformed request is the client's mistake. It gets a 400, and no trace in our log.
@@ -27,13 +26,7 @@ class Site:
     @asynccontextmanager
     async def listening(self, address: str, patience: float = 5) -> AsyncIterator[str]:
         """Yield the address with its real port. A client may stall for `patience` seconds."""
-        host, port = split_address(address)
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:  # as with gRPC, `[::]` takes IPv4 too
-            bound = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
-        except (OSError, ValueError) as error:
-            hint = "stop what listens there, or change http.address"
-            raise AdapterError(f"cannot listen on {address} ({error})", hint) from None
+        bound = bind(address, "http.address")
         # This drops a client that does not read, and the keep-alive timeout one that does not ask.
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(patience * 1000))
         server = web.Server(self._answer, keepalive_timeout=patience, logger=_log, access_log=None)

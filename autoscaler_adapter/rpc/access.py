@@ -29,8 +29,9 @@ class _Client:
 
 
 class Access:
-    def __init__(self, config: Config, client_ends_at: Callable[[float], None]) -> None:
-        self._client_ends_at = client_ends_at
+    def __init__(self, config: Config, expires: Callable[[float, str], None]) -> None:
+        """`expires` is told of the latest client's certificate."""
+        self._expires = expires
         self._allowed: frozenset[str] | None = None
         self._latest: _Client | None = None
         self._client_of = lru_cache(_CERTIFICATES_REMEMBERED)(self._identify)
@@ -70,7 +71,7 @@ class Access:
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, client.refusal)
         if client is not self._latest:
             self._latest = client
-            self._client_ends_at(client.end_at)
+            self._expires(client.end_at, f"the client certificate of {client.identity}")
 
     def _client(self, context: Context) -> _Client:
         # By certificate, not by address: another client may come to dial from the same port.

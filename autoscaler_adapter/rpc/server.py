@@ -1,5 +1,6 @@
 """The gRPC server: the provider, health and reflection on one port."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from time import perf_counter
 from typing import Any
@@ -11,6 +12,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_g
 
 from autoscaler_adapter._pb import externalgrpc_pb2 as pb
 from autoscaler_adapter.config import Config
+from autoscaler_adapter.config.ports import bind
 from autoscaler_adapter.core.model.errors import AdapterError, Code, RefusedError, UnavailableError
 from autoscaler_adapter.rpc.access import Access, Context
 from autoscaler_adapter.rpc.provider import Provider
@@ -25,40 +27,33 @@ SERVICE_NAME: str = _SERVICE.full_name
 # Enough to name every machine of a full pool. Parsed, a request can take forty times its size.
 MAX_REQUEST_BYTES = 8 * 2**20
 _GRACE = 5.0  # longer than any call waits
+_STEADY_SECONDS = 3
+_BRIEF_CONNECTION_MS = 2000
 _ERROR_CODES = (*Code.__members__, "UNAVAILABLE", "INTERNAL")
 
 
 class Server:
     def __init__(self, config: Config, provider: Provider, access: Access, tls: Tls | None) -> None:
-        options = [
-            ("grpc.so_reuseport", 0),  # or a second process would silently share the port
-            ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-        ]
-        self._server = grpc.aio.server(options=options)
+        self._tls = tls
+        self._handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            method.name: grpc.unary_unary_rpc_method_handler(
+                access.guarded(
+                    _answering(getattr(provider, method.name), getattr(pb, method.input_type.name))
+                )
+            )
+            for method in _SERVICE.methods
+        }
         self._health = health.aio.HealthServicer()
-        handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {}
-        for method in _SERVICE.methods:
-            answer = _answering(getattr(provider, method.name), getattr(pb, method.input_type.name))
-            handlers[method.name] = grpc.unary_unary_rpc_method_handler(access.guarded(answer))
-        generic = grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)
-        self._server.add_generic_rpc_handlers([generic])
-        mirror = reflection.aio.ReflectionServicer(
+        self._mirror = reflection.aio.ReflectionServicer(
             [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
         )
         _guard(self._health, health_pb2.DESCRIPTOR.services_by_name["Health"], access)
-        _guard(mirror, reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"], access)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(mirror, self._server)  # type: ignore[no-untyped-call]
-        wanted = config.grpc.address
-        try:
-            if tls:
-                port = self._server.add_secure_port(wanted, tls.credentials)
-            else:
-                port = self._server.add_insecure_port(wanted)
-        except RuntimeError:
-            hint = "stop what listens there, or change grpc.address"
-            raise AdapterError(f"cannot listen on {wanted}", hint) from None
-        self.address = f"{wanted.rpartition(':')[0]}:{port}"
+        _guard(self._mirror, reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"], access)
+        # gRPC binds with SO_REUSEPORT, which `hand_over` needs. With that option it would also
+        # share the port with another process, silently. So claim the port once without it.
+        with bind(config.grpc.address, "grpc.address") as claim:
+            self.address = f"{config.grpc.address.rpartition(':')[0]}:{claim.getsockname()[1]}"
+        self._server = self._listen()
 
     async def start(self) -> None:
         await self.set_health(serving=False)
@@ -69,10 +64,60 @@ class Server:
         for service in ("", SERVICE_NAME):
             await self._health.set(service, states.SERVING if serving else states.NOT_SERVING)
 
+    async def hand_over(self, cut_off: Callable[[], bool]) -> None:
+        """Until cancelled: while this replica is cut off from MongoDB, let no connection last.
+
+        The autoscaler keeps its one connection for ever. When that ends, it dials the Service
+        again at its next call, and so in time reaches a replica that lets it stay. If every
+        replica is cut off, it only reconnects often, and reads still answer.
+        """
+        while True:
+            await _lasting(cut_off)
+            log.warning("sending clients to other replicas until MongoDB is back")
+            await self._replace(self._listen(("grpc.max_connection_age_ms", _BRIEF_CONNECTION_MS)))
+            await _lasting(lambda: not cut_off())
+            await self._replace(self._listen())
+            log.info("keeping clients again")
+
     async def stop(self) -> None:
         """Refuse new calls, and let those in flight end."""
         await self._health.enter_graceful_shutdown()
         await self._server.stop(_GRACE)
+
+    def _listen(self, *options: tuple[str, int]) -> grpc.aio.Server:
+        server = grpc.aio.server(
+            options=[("grpc.max_receive_message_length", MAX_REQUEST_BYTES), *options]
+        )
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE_NAME, self._handlers)]
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(self._mirror, server)  # type: ignore[no-untyped-call]
+        try:
+            if self._tls:
+                server.add_secure_port(self.address, self._tls.credentials)
+            else:
+                server.add_insecure_port(self.address)
+        except RuntimeError:
+            hint = "stop what listens there, or change grpc.address"
+            raise AdapterError(f"cannot listen on {self.address}", hint) from None
+        return server
+
+    async def _replace(self, server: grpc.aio.Server) -> None:
+        """gRPC fixes a server's options at its start. The two overlap, so no dial is refused."""
+        old, self._server = self._server, server
+        try:
+            await server.start()
+        finally:
+            await old.stop(_GRACE)
+
+
+async def _lasting(holds: Callable[[], bool]) -> None:
+    """Return once it has held for some seconds on end, so that a hiccup moves no client."""
+    seconds = 0
+    while seconds < _STEADY_SECONDS:
+        await asyncio.sleep(1)
+        seconds = seconds + 1 if holds() else 0
 
 
 def _guard(servicer: object, service: Any, access: Access) -> None:

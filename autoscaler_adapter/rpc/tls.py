@@ -34,6 +34,7 @@ class Certificates:
     key: bytes = field(repr=False)
     client_ca: bytes
     end_at: float
+    expiring: str  # which certificate ends then
 
     def for_grpc(self) -> grpc.ServerCertificateConfiguration:
         return grpc.ssl_server_certificate_configuration([(self.key, self.chain)], self.client_ca)
@@ -41,10 +42,14 @@ class Certificates:
 
 class Tls:
     def __init__(
-        self, config: Config, tls: TlsConfig, show: Callable[[Sequence[Condition], float], None]
+        self,
+        config: Config,
+        tls: TlsConfig,
+        show: Callable[[Sequence[Condition]], None],
+        expires: Callable[[float, str], None],
     ) -> None:
-        """`show` is told what is wrong with the files, and when those in use expire."""
-        self._config, self._tls, self._show = config, tls, show
+        """`show` is told what is wrong with the files, and `expires` which one ends first."""
+        self._config, self._tls, self._show, self._expires = config, tls, show, expires
         self._watch = Watch(*_paths(tls))
         self._served = read_certificates(config, tls)
         # gRPC holds no reference to this object, so it must live as long as the server.
@@ -53,7 +58,7 @@ class Tls:
             lambda: self._served.for_grpc(),  # noqa: PLW0108 - read again at each handshake
             require_client_authentication=True,
         )
-        show((), self._served.end_at)
+        expires(self._served.end_at, self._served.expiring)
 
     def configure(self, config: Config) -> None:
         self._config, self._tls = config, config.grpc.tls or self._tls
@@ -77,8 +82,9 @@ class Tls:
                 problems = []
                 if read != self._served:
                     self._served = read
+                    self._expires(read.end_at, read.expiring)
                     log.info("reloaded the certificates")
-            self._show(problems, self._served.end_at)
+            self._show(problems)
 
 
 def read_certificates(config: Config, tls: TlsConfig) -> Certificates:
@@ -111,14 +117,21 @@ def read_certificates(config: Config, tls: TlsConfig) -> Certificates:
         complain("cert", f"{tls.cert} expired on {chain[0].not_valid_after_utc:%F}", "renew it")
     if problems or not (chain and key and authorities):
         raise ConfigError(config.path, problems)
+    ends = {
+        "the server certificate (grpc.tls.cert)": _end(chain[0]),
+        "an issuer's certificate in grpc.tls.cert": min(map(_end, chain)),
+        # A bundle often keeps a retired authority beside its successor.
+        "the client CA (grpc.tls.clientCA)": max(map(_end, authorities)),
+    }
+    expiring = min(ends, key=ends.__getitem__)
     return Certificates(
         chain=b"".join(certificate.public_bytes(_PEM) for certificate in chain),
         key=key.private_bytes(
             _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         ),
         client_ca=b"".join(authority.public_bytes(_PEM) for authority in authorities),
-        # A bundle often keeps a retired authority beside its successor.
-        end_at=min(*map(_end, chain), max(map(_end, authorities))),
+        end_at=ends[expiring],
+        expiring=expiring,
     )
 
 

@@ -1,5 +1,6 @@
 """What the process tells about itself: its log, with secrets redacted, and its metrics."""
 
-from autoscaler_adapter.telemetry.logs import configure_logging, log, redact, register_secret
+from autoscaler_adapter.telemetry.logs import configure_logging, log
+from autoscaler_adapter.telemetry.redaction import redact, redact_field, register_secret
 
-__all__ = ["configure_logging", "log", "redact", "register_secret"]
+__all__ = ["configure_logging", "log", "redact", "redact_field", "register_secret"]

@@ -1,61 +1,37 @@
-"""Logs, and the redaction of secrets in all text that leaves the process."""
+"""The log: one line for each event, with no secret and no escape code in it."""
 
-import json
+import inspect
 import logging
 import sys
-import threading
-from urllib.parse import quote, unquote
+from typing import TextIO, cast
 
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
+from autoscaler_adapter.telemetry.redaction import redact, redact_field, redact_tail
+from autoscaler_adapter.telemetry.stderr import STDERR
 from autoscaler_adapter.util.text import printable
 
+__all__ = ["configure_logging", "log", "redact", "redact_tail"]
+
 log = structlog.get_logger()
-
-MASK = "***"
-# Redacting "1" or "no" wherever it occurs would garble every message, and protect nothing.
-_SHORTEST_SECRET = 4
-
-_secrets: tuple[str, ...] = ()
-_adding = threading.Lock()  # a reload parses in a thread
-
-
-def register_secret(secret: str) -> None:
-    """Redact `secret` from now on, also line by line and as JSON, Python and URLs spell it."""
-    global _secrets  # noqa: PLW0603 - one list for the process, as there is one log
-    forms = {secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], unquote(secret)}
-    forms |= {quote(secret, safe="", errors="replace"), *map(str.strip, secret.splitlines())}
-    with _adding:
-        if new := {form for form in forms if len(form) >= _SHORTEST_SECRET}.difference(_secrets):
-            _secrets = tuple(sorted([*_secrets, *new], key=len, reverse=True))
-
-
-def redact(text: str) -> str:
-    for secret in _secrets:
-        text = text.replace(secret, MASK)
-    return text
-
-
-def redact_tail(text: str) -> str:
-    """Redact text that has lost its start, and so may begin in the middle of a secret."""
-    rest = 0
-    for secret in _secrets:
-        at = -1
-        while text and (at := secret.find(text[:_SHORTEST_SECRET], at + 1)) >= 0:
-            if text.startswith(secret[at:]):
-                rest = max(rest, len(secret) - at)
-                break
-    return (MASK if rest else "") + redact(text[rest:])
 
 
 def _sanitize(_logger: WrappedLogger, _level: str, event: EventDict) -> EventDict:
     for key, value in event.items():
         if key == "exception":
             event[key] = "\n".join(map(printable, redact(value).split("\n")))
-        elif not isinstance(value, int | float | None):
-            event[key] = printable(redact(str(value)))
+        elif not (isinstance(value, int | float | None) or (key == "event" and _is_literal(value))):
+            event[key] = printable(redact_field(key, value))
     return event
+
+
+def _is_literal(event: object) -> bool:
+    """Whether the caller's source spells it out. Then it names an event, and is not free text."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(("structlog.", __name__)):
+        frame = frame.f_back
+    return frame is not None and event in frame.f_code.co_consts
 
 
 def configure_logging(level: int = logging.INFO) -> None:
@@ -75,11 +51,11 @@ def configure_logging(level: int = logging.INFO) -> None:
     structlog.configure(
         processors=processors,
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=structlog.WriteLoggerFactory(cast(TextIO, STDERR)),
         cache_logger_on_first_use=True,
     )
     # Libraries log through the standard module, and their lines need redacting too.
-    handler = logging.StreamHandler()
+    handler = logging.StreamHandler(STDERR)
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *processors]

@@ -35,6 +35,7 @@ START_DURATION = _histogram(
 RPC_ERRORS = _counter("rpc_errors", "Calls that were not answered with OK.", ["method", "code"])
 DRIVER_ERRORS = _counter("driver_errors", "Backend calls that failed.", ["pool", "verb", "kind"])
 START_FAILURES = _counter("machine_failures", "Machines that never came up.", ["pool", "kind"])
+LOG_LINES_DROPPED = _counter("log_lines_dropped", "Lines that were lost, as nobody read the log.")
 
 
 def start_at_zero(pool: str, verbs: list[str]) -> None:

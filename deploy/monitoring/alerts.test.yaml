@@ -401,3 +401,69 @@ tests:
         exp_samples:
           - labels: '{alertname="AutoscalerAdapterCertificateEnding", cluster="c"}'
             value: 1
+
+  - name: A full disk is one alert, which does not call MongoDB unreachable
+    interval: 1m
+    input_series:
+      - series: autoscaler_adapter_build_info{cluster="c", instance="a"}
+        values: 1x90
+      - series: autoscaler_adapter_mongodb_up{cluster="c", instance="a"}
+        values: 0x40
+      - series: autoscaler_adapter_mongodb_up{cluster="c", instance="b"}
+        values: 0x40
+      - series: autoscaler_adapter_leader{cluster="c", instance="a"}
+        values: 0x40
+      - series: autoscaler_adapter_cluster_condition{cluster="c", instance="a", type="MongoFailing"}
+        values: 1x40
+    promql_expr_test:
+      - eval_time: 4m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 30m
+        expr: *firing
+        exp_samples:
+          - labels: '{alertname="AutoscalerAdapterMongoDBFailing", cluster="c"}'
+            value: 1
+
+  - name: Two installs share a database, and a Node fits two machines
+    interval: 1m
+    input_series:
+      - series: autoscaler_adapter_build_info{cluster="c", instance="a"}
+        values: 1x90
+      - series: autoscaler_adapter_mongodb_up{cluster="c", instance="a"}
+        values: 1x40
+      - series: autoscaler_adapter_cluster_condition{cluster="c", instance="a", type="ConfigMismatch"}
+        values: 1x40
+      - series: autoscaler_adapter_pool_condition{cluster="c", instance="a", pool="p", type="AmbiguousNode"}
+        values: 1x40
+    promql_expr_test:
+      - eval_time: 4m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 30m
+        expr: *firing
+        exp_samples:
+          - labels: '{alertname="AutoscalerAdapterConfigMismatch", cluster="c"}'
+            value: 1
+          - labels: '{alertname="AutoscalerAdapterPoolNeedsOperator", cluster="c", pool="p", type="AmbiguousNode"}'
+            value: 1
+
+  - name: Nobody reads the log for a while
+    interval: 1m
+    input_series:
+      - series: autoscaler_adapter_build_info{cluster="c", instance="a"}
+        values: 1x90
+      - series: autoscaler_adapter_log_lines_dropped_total{cluster="c", instance="a"}
+        values: 0x10 100+100x4 500x40
+    promql_expr_test:
+      - eval_time: 9m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 14m
+        expr: *firing
+        exp_samples:
+          - labels: '{alertname="AutoscalerAdapterLogLinesDropped", cluster="c", instance="a"}'
+            value: 1
+      - eval_time: 40m
+        expr: *firing
+        exp_samples: []

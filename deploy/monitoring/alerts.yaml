@@ -31,12 +31,24 @@ groups:
           runbook_url: docs/runbook.md#the-adapter-is-down
 
       - alert: AutoscalerAdapterMongoDBUnreachable
-        expr: max by (cluster) (autoscaler_adapter_mongodb_up) == 0
+        expr: |
+          max by (cluster) (autoscaler_adapter_mongodb_up) == 0
+            unless on (cluster) autoscaler_adapter_cluster_condition{type="MongoFailing"}
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: No replica reaches MongoDB, so nothing scales.
           runbook_url: docs/runbook.md#mongodb-is-unreachable
+
+      - alert: AutoscalerAdapterMongoDBFailing
+        expr: |
+          max by (cluster) (autoscaler_adapter_mongodb_up) == 0
+            and on (cluster) autoscaler_adapter_cluster_condition{type="MongoFailing"}
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: MongoDB answers with an error, so nothing scales. The adapter's log quotes it.
+          runbook_url: docs/runbook.md#mongofailing
 
       - alert: AutoscalerAdapterReplicaCutOff
         expr: |
@@ -45,7 +57,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} does not reach MongoDB, though another replica does."
+          summary: "{{ $labels.instance }} cannot use MongoDB, though another replica can."
           runbook_url: docs/runbook.md#mongodb-is-unreachable
 
       # This and the next follow from an outage of MongoDB, which has its own alert.
@@ -69,8 +81,20 @@ groups:
           summary: No replica has had a Refresh from the cluster-autoscaler, so nothing scales.
           runbook_url: docs/runbook.md#autoscalersilent
 
+      # The condition itself already waits out a rollout.
+      - alert: AutoscalerAdapterConfigMismatch
+        expr: max by (cluster) (autoscaler_adapter_cluster_condition{type="ConfigMismatch"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The replicas' pools differ, so a machine may be created on the wrong backend.
+          runbook_url: docs/runbook.md#configmismatch
+
       - alert: AutoscalerAdapterClusterCondition
-        expr: max by (cluster, type) (autoscaler_adapter_cluster_condition)
+        expr: |
+          max by (cluster, type) (
+            autoscaler_adapter_cluster_condition{type!~"ConfigMismatch|MongoFailing"}
+          )
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -80,7 +104,7 @@ groups:
       - alert: AutoscalerAdapterPoolNeedsOperator
         expr: |
           pool:autoscaler_adapter_pool_condition:max{
-            type=~"ChecksumMismatch|MassLoss|ProviderIDConflict|ProviderIDMismatch"
+            type=~"AmbiguousNode|ChecksumMismatch|MassLoss|ProviderIDConflict|ProviderIDMismatch"
           }
         for: 5m
         labels: {severity: critical}
@@ -91,7 +115,7 @@ groups:
       - alert: AutoscalerAdapterPoolCondition
         expr: |
           pool:autoscaler_adapter_pool_condition:max{
-            type!~"ChecksumMismatch|MassLoss|ProviderIDConflict|ProviderIDMismatch|Paused"
+            type!~"AmbiguousNode|ChecksumMismatch|MassLoss|ProviderIDConflict|ProviderIDMismatch|Paused"
           }
         for: 15m
         labels: {severity: warning}
@@ -168,6 +192,13 @@ groups:
         annotations:
           summary: The autoscaler's calls keep failing with {{ $labels.code }}.
           runbook_url: docs/runbook.md#calls-fail-or-are-slow
+
+      - alert: AutoscalerAdapterLogLinesDropped
+        expr: increase(autoscaler_adapter_log_lines_dropped_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Nothing reads the log of {{ $labels.instance }}, so it drops lines."
+          runbook_url: docs/runbook.md#log-lines-are-dropped
 
       - alert: AutoscalerAdapterCertificateEnding
         expr: |

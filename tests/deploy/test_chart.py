@@ -30,7 +30,7 @@ DRIVER = {"type": "exec", "command": ["./machines.sh"], "env": {"TOKEN": "${TOKE
 FULL = {
     "config": {
         "cluster": "prod",
-        "pools": [{**POOL, "driver": DRIVER}],
+        "pools": [{**POOL, "driver": DRIVER, "timeouts": {"create": "20m", "join": "10m"}}],
         "reconcile": {"interval": "5s"},
         "gpuLabel": "example.com/gpu",
     },
@@ -268,6 +268,20 @@ def test_one_autoscaler_holds_no_lease_and_two_are_patient(rendered):
     assert ("leases", "update") not in rights(one, "Role", "-autoscaler")
     assert {"--leader-elect=true", "--leader-elect-renew-deadline=150s"} < {*autoscaler_flags(two)}
     assert ("leases", "update") in rights(two, "Role", "-autoscaler")
+
+
+def test_an_autoscaler_whose_loops_all_fail_is_restarted_within_four_minutes(rendered):
+    container = pod(find(rendered["default"], "Deployment", "-autoscaler"))["containers"][0]
+    probe = container["livenessProbe"]
+    assert "--max-failing-time=3m" in container["args"]
+    assert probe["httpGet"]["path"] == "/health-check"
+    assert probe["failureThreshold"] * probe.get("periodSeconds", 10) <= 60
+
+
+@pytest.mark.parametrize(("interval", "hurried"), [("30s", True), ("5m", False), ("300s", False)])
+def test_an_autoscaler_that_seldom_loops_is_not_restarted_for_that(interval, hurried):
+    flags = autoscaler_flags(render({"autoscaler": {"args": {"scan-interval": interval}}}))
+    assert ("--max-failing-time=3m" in flags) == hurried
 
 
 def test_your_flags_replace_the_defaults_and_bring_their_rights(rendered):

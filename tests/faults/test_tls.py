@@ -191,7 +191,7 @@ def certificates_in(folder, changes):
 
 
 @pytest.mark.parametrize("message", BAD_FILES)
-def test_a_file_that_cannot_be_served_is_named_with_its_line_and_the_cure(tmp_path, message):
+def test_a_file_that_cannot_be_served_is_named_with_its_line_and_a_hint(tmp_path, message):
     with pytest.raises(ConfigError, match=rf"^\S+adapter.yaml:\d+: grpc.tls.{message}"):
         certificates_in(tmp_path, BAD_FILES[message])
 
@@ -209,6 +209,23 @@ def test_the_end_is_that_of_the_certificate_or_of_the_last_authority(tmp_path):
     assert certificates_in(tmp_path, {"ca.crt": retired.cert + brief.cert}).end_at == brief.end_at
     pair = {"tls.crt": SERVER.cert, "tls.key": SERVER.key}
     assert certificates_in(tmp_path, pair).end_at == SERVER.end_at
+
+
+def test_the_certificate_that_ends_first_is_named(tmp_path):
+    brief = authority(days=5)
+    assert "grpc.tls.clientCA" in certificates_in(tmp_path, {"ca.crt": brief.cert}).expiring
+    assert "server certificate" in certificates_in(tmp_path, CA.server_files(days=1)).expiring
+    chain = {"tls.crt": SERVER.cert + brief.cert, "tls.key": SERVER.key}
+    assert "issuer" in certificates_in(tmp_path, chain).expiring
+
+
+def test_a_replica_names_the_clients_certificate_when_that_ends_first(make_adapter, tmp_path):
+    mount(tmp_path / "secret", CA.server_files())
+    adapter = make_adapter(start=False, grpc={"tls": tls_section(tmp_path / "secret")})
+    adapter.connect(CA.credentials(CA.issue("cluster-autoscaler", days=2)))
+    adapter.start().refresh()
+    named = {"expiringCertificate": "the client certificate of cluster-autoscaler"}
+    adapter.until(lambda: adapter.db.replicas.find_one(named))
 
 
 @pytest.mark.parametrize("command", ["check", "serve"])

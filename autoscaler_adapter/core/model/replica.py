@@ -1,13 +1,19 @@
 """The replicas that serve a cluster, and what is wrong with the cluster as a whole."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from autoscaler_adapter.core.model.conditions import Condition, ConditionType
-from autoscaler_adapter.util.duration import format_duration
+from autoscaler_adapter.util.duration import format_duration, roughly
+from autoscaler_adapter.util.text import some
 
 # The autoscaler calls Refresh once a loop, by default every 10 s; a slow loop takes minutes.
 _SILENT_AFTER = 5 * 60.0
+ALIVE_FOR = 30.0  # after each report
+_LONGEST_ROLLOUT = 10 * 60.0  # by default, a Deployment calls its rollout failed after this long
+_SLOW_AFTER = 60.0
+_MAX_CALLS = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +36,26 @@ class Replica:
     last_refresh_at: float | None = None
     certificates_end_at: float | None = None
     conditions: tuple[Condition, ...] = ()
+    # A replica of an older release reports none of the rest.
+    running: bool = False  # false in the last report before a shutdown
+    expiring_certificate: str = ""  # the one that ends at `certificates_end_at`
+    calls: tuple[RunningCall, ...] = ()
+    fingerprints: tuple[tuple[str, str], ...] = ()  # each pool's name, and a hash of its settings
+    configured_at: float | None = None  # when those last changed
+
+    @property
+    def last_report_at(self) -> float:
+        return self.alive_until - (ALIVE_FOR if self.running else 0)
+
+
+def calls_to_show(calls: Iterable[RunningCall]) -> tuple[RunningCall, ...]:
+    """The oldest calls of each pool in turn, so that one pool's many do not hide another's."""
+    seen: Counter[str] = Counter()
+    turns = []
+    for call in sorted(calls, key=lambda call: (call.started_at, call.pool, call.machine)):
+        seen[call.pool] += 1
+        turns.append((seen[call.pool], call))
+    return tuple(call for _, call in sorted(turns, key=lambda turn: turn[0])[:_MAX_CALLS])
 
 
 def last_refresh_at(replicas: Sequence[Replica]) -> float | None:
@@ -46,8 +72,48 @@ def cluster_conditions(
     refreshed_at = last_refresh_at(replicas)
     silent_for = now - (refreshed_at or min((r.started_at for r in alive), default=now))
     if alive and silent_for > _SILENT_AFTER:
-        silence = format_duration(silent_for // 60 * 60)
-        found.append(ConditionType.AUTOSCALER_SILENT.because(f"no Refresh for {silence}"))
+        found.append(
+            ConditionType.AUTOSCALER_SILENT.because(
+                f"no Refresh for {format_duration(silent_for // 60 * 60)}"
+            )
+        )
     for replica in alive:
         found += [replace(c, cause=f"{replica.name}: {c.cause}") for c in replica.conditions]
-    return found
+    found += [*config_mismatch(replicas, now), *_silent_replicas(replicas, alive, now)]
+    return [*found, *_slow_calls(alive, now)]
+
+
+def config_mismatch(replicas: Sequence[Replica], now: float) -> Iterator[Condition]:
+    """It compares only the replicas that have kept their config for longer than a rollout."""
+    settled = {
+        replica.name: set(replica.fingerprints)
+        for replica in replicas
+        if replica.alive_until > now and now - (replica.configured_at or now) > _LONGEST_ROLLOUT
+    }
+    configs = list(settled.values())
+    if configs and (differing := set.union(*configs) - set.intersection(*configs)):
+        pools = some(sorted({name for name, _ in differing}))
+        cause = f"the replicas {some(sorted(settled))} differ in the settings of {pools}"
+        yield ConditionType.CONFIG_MISMATCH.because(cause)
+
+
+def _silent_replicas(
+    replicas: Sequence[Replica], alive: Sequence[Replica], now: float
+) -> Iterator[Condition]:
+    """One that is cut off looks like one that was killed, until a new replica replaces that."""
+    for replica in replicas if alive else ():
+        replaced = any(other.started_at > replica.last_report_at for other in alive)
+        if replica.running and replica.alive_until <= now and not replaced:
+            silence = roughly(now - replica.last_report_at)
+            cause = f"{replica.name} has not reported for {silence}, and did not shut down"
+            yield ConditionType.REPLICA_SILENT.because(cause)
+
+
+def _slow_calls(alive: Sequence[Replica], now: float) -> Iterator[Condition]:
+    calls = sorted((call for r in alive for call in r.calls), key=lambda call: -call.started_at)
+    oldest = {call.pool: call for call in calls}
+    for pool, call in sorted(oldest.items()):
+        if now - call.started_at > _SLOW_AFTER:
+            what = f"{call.verb} {call.machine}".strip()
+            cause = f"{pool}: {what} has been running for {roughly(now - call.started_at)}"
+            yield ConditionType.SLOW_CALL.because(cause, pool=pool)

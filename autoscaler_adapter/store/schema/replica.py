@@ -3,8 +3,8 @@
 from pydantic_core import core_schema
 
 from autoscaler_adapter.core.model.conditions import Condition, ConditionType
-from autoscaler_adapter.core.model.replica import Replica
-from autoscaler_adapter.store.schema.codec import TEXT, TIME, Codec, Field, Record, tuple_of
+from autoscaler_adapter.core.model.replica import Replica, RunningCall
+from autoscaler_adapter.store.schema.codec import BOOL, TEXT, TIME, Codec, Field, Record, tuple_of
 
 _TYPE = Codec(core_schema.no_info_after_validator_function(ConditionType, TEXT.schema), str)
 _PARTS = Record(
@@ -15,6 +15,14 @@ _PARTS = Record(
 )
 # Older releases read and write only `message`, which holds both the cause and the hint.
 _CONDITION = Codec(_PARTS.schema, lambda c: _PARTS.document(c) | {"message": c.message})
+_CALL = Record(
+    RunningCall,
+    pool=Field("pool", TEXT),
+    verb=Field("verb", TEXT),
+    machine=Field("machine", TEXT, ""),
+    started_at=Field("startedAt", TIME),
+)
+_PAIR = Codec(core_schema.tuple_schema([TEXT.schema, TEXT.schema]), list)
 
 REPLICA = Record(
     Replica,
@@ -24,4 +32,9 @@ REPLICA = Record(
     last_refresh_at=Field("lastRefreshAt", TIME, None),
     certificates_end_at=Field("certificatesEndAt", TIME, None),
     conditions=Field("conditions", tuple_of(_CONDITION), ()),
+    running=Field("running", BOOL, False),
+    expiring_certificate=Field("expiringCertificate", TEXT, ""),
+    calls=Field("calls", tuple_of(_CALL), ()),
+    fingerprints=Field("fingerprints", tuple_of(_PAIR), ()),
+    configured_at=Field("configuredAt", TIME, None),
 )

@@ -21,6 +21,13 @@
   "address" ":8085"
   "leader-elect" (gt (int .Values.autoscaler.replicas) 1) -}}
 {{- $flags := dict "expander" "least-waste" "v" 2 -}}
+{{- /*
+It never pings, so it keeps its connection to a dead node until TCP gives up, after 15 minutes.
+Failing its health check makes it dial again. A long scan interval would fail that check too.
+*/ -}}
+{{- if get .Values.autoscaler.args "scan-interval" | default "10s" | toString | regexMatch "^([0-9]{1,2}s|1m)$" -}}
+{{- $_ := set $flags "max-failing-time" "3m" -}}
+{{- end -}}
 {{- if get $wiring "leader-elect" -}}
 {{- /* A leader exits when it misses its renew deadline, which is 10s unless set. */ -}}
 {{- $_ := set $flags "leader-elect-lease-duration" "180s" -}}
