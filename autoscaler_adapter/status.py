@@ -3,25 +3,38 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
 from typing import Self
 
-from autoscaler_adapter.config import Config
-from autoscaler_adapter.core.model.conditions import Condition
+from autoscaler_adapter.config import Config, ConfigError
+from autoscaler_adapter.core.model.conditions import Condition, ConditionType
 from autoscaler_adapter.core.model.errors import UnavailableError
 from autoscaler_adapter.core.model.health import conditions, converged
+from autoscaler_adapter.core.model.limits import MAX_RECORDS
 from autoscaler_adapter.core.model.machine import Machine, Phase
 from autoscaler_adapter.core.model.pool import Pool
-from autoscaler_adapter.core.model.replica import Replica, cluster_conditions, last_refresh_at
+from autoscaler_adapter.core.model.replica import (
+    Replica,
+    RunningCall,
+    cluster_conditions,
+    last_refresh_at,
+)
 from autoscaler_adapter.core.model.spec import PoolSpec
-from autoscaler_adapter.store import Store
+from autoscaler_adapter.store import MongoFailingError, Store
+from autoscaler_adapter.util.text import some
+
+
+class Source(StrEnum):
+    CONFIG = "config"
+    GROUP = "group"  # the backend's own limit, where it is the tighter one
 
 
 @dataclass(frozen=True, slots=True)
 class PoolSummary:
     pool: Pool
-    spec: PoolSpec | None  # None for a pool that is out of the config, as are `min` and `max`
+    spec: PoolSpec | None  # None, like `min` and `max`, if the config lacks it or is invalid
     min: int | None
     max: int | None
     phases: Mapping[Phase, int]  # the number of machines in every phase
@@ -47,6 +60,22 @@ class PoolSummary:
             conditions=conditions(pool, spec, now),
         )
 
+    @classmethod
+    def without_config(cls, pool: Pool, now: float) -> Self:
+        """An invalid config says nothing of a pool: not its bounds, nor that it was taken out."""
+        summary = cls.of(pool, PoolSpec(pool.name, 0, MAX_RECORDS), now)
+        return replace(summary, spec=None, min=None, max=None, converged=False)
+
+    @property
+    def sources(self) -> tuple[Source | None, Source | None]:
+        """Where `min` and `max` come from."""
+        if self.spec is None:
+            return None, None
+        return (
+            Source.CONFIG if self.min == self.spec.min else Source.GROUP,
+            Source.CONFIG if self.max == self.spec.max else Source.GROUP,
+        )
+
     def machines(self) -> list[Machine]:
         return sorted(self.pool.machines, key=lambda machine: (machine.recorded_at, machine.name))
 
@@ -60,6 +89,8 @@ class ClusterSummary:
     last_refresh_at: float | None
     conditions: Sequence[Condition]
     pools: Sequence[PoolSummary]
+    calls: Sequence[RunningCall] = ()  # oldest first
+    config_valid: bool = True
 
 
 def pool_names(config: Config, store: Store) -> list[str]:
@@ -67,29 +98,60 @@ def pool_names(config: Config, store: Store) -> list[str]:
     return [*config.specs, *sorted(store.pools.keys() - config.specs.keys())]
 
 
-async def read_cluster(config: Config, store: Store, only: str | None = None) -> ClusterSummary:
-    """With every pool, or with the one that `only` names."""
+async def read_cluster(
+    config: Config, store: Store, only: str | None = None, invalid: ConfigError | None = None
+) -> ClusterSummary:
+    """With every pool, or with the one that `only` names. `invalid` is the config's own error."""
     replicas, leader, now = await store.replicas(), await store.leader(), time.time()
-    names = pool_names(config, store) if only is None else [only]
+    live = [replica for replica in replicas if replica.alive_until > now]
+    found = cluster_conditions(replicas, leader, now)
+    if leader is None:
+        found = await _with_write_failure(store, found)
+    pools = [store.pool(name) for name in (pool_names(config, store) if only is None else [only])]
+    if invalid is None:
+        summaries = [PoolSummary.of(pool, config.specs.get(pool.name), now) for pool in pools]
+    else:
+        summaries = [PoolSummary.without_config(pool, now) for pool in pools]
+        found.insert(0, config_invalid(invalid))
+    calls = (call for replica in live for call in replica.calls if only in (None, call.pool))
     return ClusterSummary(
         name=config.cluster,
         now=now,
         leader=leader,
-        replicas=[replica for replica in replicas if replica.alive_until > now],
+        replicas=live,
         last_refresh_at=last_refresh_at(replicas),
-        conditions=cluster_conditions(replicas, leader, now),
-        pools=[PoolSummary.of(store.pool(name), config.specs.get(name), now) for name in names],
+        conditions=found,
+        pools=summaries,
+        calls=sorted(calls, key=lambda call: call.started_at),
+        config_valid=invalid is None,
     )
 
 
 async def watch_cluster(
-    config: Config, store: Store, only: str | None
+    store: Store, read: Callable[[], Awaitable[ClusterSummary]]
 ) -> AsyncIterator[ClusterSummary | UnavailableError]:
     """Read it once a second, through outages too."""
     while True:
         try:
             await store.refresh()
-            yield await read_cluster(config, store, only)
+            yield await read()
         except UnavailableError as error:
             yield error
         await asyncio.sleep(1)
+
+
+def config_invalid(error: ConfigError) -> Condition:
+    return ConditionType.CONFIG_INVALID.because(some(error.cause.splitlines()))
+
+
+async def _with_write_failure(store: Store, found: list[Condition]) -> list[Condition]:
+    """While writes fail, no replica can hold the lease or report, so silence proves nothing."""
+    try:
+        await store.check_writes()
+    except UnavailableError as error:
+        failing = ConditionType.MONGO_FAILING.because(error.cause, error.hint)
+        if isinstance(error, MongoFailingError) and error.unauthorized:
+            return [*found, failing]  # only this command's user may be read-only
+        silence = ConditionType.NO_RECONCILER, ConditionType.REPLICA_SILENT
+        return [failing, *(condition for condition in found if condition.type not in silence)]
+    return found

@@ -8,7 +8,8 @@ import typer
 
 from autoscaler_adapter.cli import options
 from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, Output, seconds
-from autoscaler_adapter.cli.output import Part, indented, show, show_json, table, text
+from autoscaler_adapter.cli.output import Part, indented, plain, show, show_json, table, text
+from autoscaler_adapter.cli.status import calls_json, calls_table
 from autoscaler_adapter.core.model.conditions import Severity
 from autoscaler_adapter.doctor.findings import Report
 from autoscaler_adapter.util.text import counted
@@ -54,20 +55,23 @@ def _as_json(report: Report) -> object:
         for finding in report.findings
     ]
     steps = [{"pool": pool, "steps": steps} for pool, steps in report.next_steps.items()]
-    return {"ok": report.ok, "findings": findings, "next": steps}
+    calls = calls_json(report.calls, report.now)
+    return {"ok": report.ok, "findings": findings, "calls": calls, "next": steps}
 
 
 def _as_text(report: Report) -> Iterator[Part]:
     for finding in report.findings:
-        severity = text(finding.severity.ljust(_INDENT), _STYLES[finding.severity])
-        yield text("") + severity + text(finding.check, "bold") + text(f"  {finding.subject}")
-        yield indented(finding.message, _INDENT)
+        severity = plain(finding.severity.ljust(_INDENT), _STYLES[finding.severity])
+        yield plain("") + severity + plain(finding.check, "bold") + plain(f"  {finding.subject}")
+        yield indented(text(finding.message), _INDENT)
         if finding.hint:
-            yield indented(f"To do: {finding.hint}", _INDENT)
+            yield indented(plain("To do: ") + text(finding.hint), _INDENT)
         yield ""
+    if report.calls:
+        yield from (calls_table(report.calls, report.now), "")
     if due := report.next_steps.items():
-        rows = [(pool, step) for pool, steps in due for step in steps or ["nothing"]]
+        rows = [(pool, text(step)) for pool, steps in due for step in steps or ["nothing"]]
         yield from (table(["POOL", "WHAT SERVE WOULD DO NEXT"], rows), "")
     counts = Counter(finding.severity for finding in report.findings)
     totals = (counted(counts[kind], kind) for kind in (Severity.PROBLEM, Severity.WARNING))
-    yield text(", ".join(totals) + ".")
+    yield plain(", ".join(totals) + ".")

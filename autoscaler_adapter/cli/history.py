@@ -13,6 +13,7 @@ from autoscaler_adapter.cli.output import (
     Part,
     console,
     indented,
+    plain,
     show,
     show_json,
     table,
@@ -44,13 +45,14 @@ async def history(
     output: Output = Format.TEXT,
 ) -> None:
     """Show who changed what, when and why."""
-    from autoscaler_adapter.cli.stored import opened, require_pool
+    from autoscaler_adapter.cli.stored import load_leniently, opened, require_pool
 
     # An argument may hold bytes that are not UTF-8, and a query cannot.
     pool, machine = pool and clip(pool), machine and clip(machine)
     start = None if since is None else time.time() - since
     limit = _LATEST if output is Format.TEXT and since is None and machine is None else 0
-    async with opened(config_file) as (config, store):
+    config, _ = load_leniently(config_file)
+    async with opened(config) as store:
         entries = await store.history(pool, machine=machine, since=start, limit=limit)
         # A forgotten pool is unknown, but still has a history.
         if pool is not None and not entries and not await store.history(pool, limit=1):
@@ -99,8 +101,8 @@ def _as_text(entries: Sequence[Entry]) -> Iterator[Part]:
         yield table(headers, map(_row, entries))
         return
     for at, pool, actor, desired, checksum, change in map(_row, entries):
-        yield text(f"{at} UTC  {pool}  {actor}  desired {desired}  checksum {checksum}", "bold")
-        yield indented(change, 4)
+        yield plain(f"{at} UTC  {pool}  {actor}  desired {desired}  checksum {checksum}", "bold")
+        yield indented(plain(change), 4)
 
 
 def _row(entry: Entry) -> Sequence[object]:
@@ -113,7 +115,7 @@ def _row(entry: Entry) -> Sequence[object]:
         entry.actor,
         _step(before.desired_count, after.desired_count),
         _step(_short(before.ds_checksum), _short(after.ds_checksum)),
-        text(f"{entry.action}: {entry.detail}{repeats}", style),
+        plain(f"{entry.action}: ", style) + text(entry.detail) + repeats,
     )
 
 

@@ -1,4 +1,4 @@
-"""All that commands print passes through here: redacted, and never read as markup or escapes."""
+"""All that commands print. Free text is redacted, and nothing is read as markup or escapes."""
 
 import json
 import sys
@@ -18,26 +18,46 @@ Part: TypeAlias = "RenderableType"
 _UNWRAPPED = 100_000
 
 
-def text(value: object, style: str = "") -> "Text":
+def plain(value: object, style: str = "") -> "Text":
+    """A name, a number or a fixed word, which redaction must not alter."""
     from rich.text import Text
 
-    return value if isinstance(value, Text) else Text(printable(str(redacted(str(value)))), style)
+    return value if isinstance(value, Text) else Text(printable(str(value)), style)
 
 
-def indented(value: object, columns: int) -> Part:
+def text(value: object, style: str = "") -> "Text":
+    """Free text, such as a cause, which may quote a secret."""
+    return plain(redacted(str(value)), style)
+
+
+def indented(part: Part, columns: int) -> Part:
     from rich.padding import Padding
 
-    return Padding.indent(text(value), columns)
+    return Padding.indent(part, columns)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Part:
-    """On a narrow terminal, cells fold: an id or a cause is never cut short."""
+    """Only the last column wraps. Pass a cell of free text through `text` first."""
+    from rich.console import Group
     from rich.table import Column, Table
 
-    grid = Table(*(Column(h, overflow="fold") for h in headers), box=None, pad_edge=False)
-    for row in rows:
-        grid.add_row(*map(text, row))
+    cells = [[plain(cell) for cell in row] for row in rows]
+    *fixed, last = zip(map(plain, headers), *cells, strict=True)
+    needed = sum(max(cell.cell_len for cell in column) + 2 for column in fixed)
+    needed += max(len(word) for cell in last for word in cell.plain.split())
+    if needed > console().width:  # a table would break names and ids in the middle
+        return Group(*(part for row in cells for part in _as_paragraph(headers, row)))
+    columns = [Column(header, no_wrap=True) for header in headers[:-1]]
+    grid = Table(*columns, Column(headers[-1], overflow="fold"), box=None, pad_edge=False)
+    for row in cells:
+        grid.add_row(*row)
     return grid
+
+
+def _as_paragraph(headers: Sequence[str], row: Sequence["Text"]) -> tuple[Part, Part]:
+    pairs = zip(headers[1:], row[1:], strict=True)
+    rest = plain("  ").join(plain(f"{header.lower()}=") + cell for header, cell in pairs)
+    return plain("", "bold") + row[0], indented(rest, 2)
 
 
 def console() -> "Console":
@@ -65,15 +85,15 @@ def tell(message: str) -> None:
     print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
 
 
-def redacted(data: object) -> object:
-    """Redact each value by itself, so that a secret such as `null` cannot break the syntax."""
-    from autoscaler_adapter.telemetry import redact
+def redacted(data: object, key: str = "") -> object:
+    """Redact the free text in JSON-like data. A value's key tells whether it is free text."""
+    from autoscaler_adapter.telemetry import redact_field
 
     if isinstance(data, dict):
-        return {key: redacted(value) for key, value in data.items()}
+        return {name: redacted(value, name) for name, value in data.items()}
     if isinstance(data, list | tuple):
-        return [redacted(value) for value in data]
-    return redact(str(data)) if isinstance(data, str) else data
+        return [redacted(value, key) for value in data]
+    return redact_field(key, data) if isinstance(data, str) else data
 
 
 def timestamp(at: float | None) -> str | None:

@@ -11,11 +11,11 @@ def pause(
     pool: Pool, config_file: ConfigFile = DEFAULT_CONFIG, output: Output = Format.TEXT
 ) -> None:
     """Hold a pool at its size, with no write to its backend."""
-    operate(config_file, pool, partial(operator.set_paused, paused=True), output)
+    operate(config_file, pool, partial(operator.set_paused, paused=True), output, needs_spec=False)
 
 
 def resume(
     pool: Pool, config_file: ConfigFile = DEFAULT_CONFIG, output: Output = Format.TEXT
 ) -> None:
     """End a pause."""
-    operate(config_file, pool, partial(operator.set_paused, paused=False), output)
+    operate(config_file, pool, partial(operator.set_paused, paused=False), output, needs_spec=False)

@@ -2,6 +2,8 @@
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,6 +14,7 @@ from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, O
 from autoscaler_adapter.cli.output import (
     Part,
     console,
+    plain,
     show,
     show_json,
     table,
@@ -22,6 +25,7 @@ from autoscaler_adapter.cli.output import (
 from autoscaler_adapter.core.model.conditions import Condition, ConditionType
 from autoscaler_adapter.core.model.errors import UnavailableError
 from autoscaler_adapter.core.model.machine import Machine, Phase
+from autoscaler_adapter.core.model.replica import RunningCall
 from autoscaler_adapter.util.duration import roughly
 
 if TYPE_CHECKING:
@@ -40,20 +44,22 @@ async def status(
     """Show the pools and their conditions, or one pool's machines."""
     from asyncio import CancelledError
 
-    from autoscaler_adapter.cli.stored import opened
+    from autoscaler_adapter.cli.stored import load_leniently, opened
     from autoscaler_adapter.status import read_cluster, watch_cluster
 
-    async with opened(config_file, pool) as (config, store):
+    config, invalid = load_leniently(config_file)
+    async with opened(config, pool) as store:
+        read = partial(read_cluster, config, store, pool, invalid)
         if watch:
             with suppress(CancelledError):  # Ctrl-C
                 if output is Format.TEXT and console().is_terminal:
-                    await _redraw(watch_cluster(config, store, pool), pool)
+                    await _redraw(watch_cluster(store, read), pool)
                 else:
-                    await _print_changes(watch_cluster(config, store, pool), pool, output)
+                    await _print_changes(watch_cluster(store, read), pool, output)
         elif output is Format.JSON:
-            show_json(_as_json(await read_cluster(config, store, pool)))
+            show_json(as_json(await read()))
         else:
-            show(*_as_text(await read_cluster(config, store, pool), pool))
+            show(*as_text(await read(), pool))
 
 
 async def _redraw(updates: Updates, only: str | None) -> None:
@@ -66,7 +72,7 @@ async def _redraw(updates: Updates, only: str | None) -> None:
                 live.update(text(f"{update}; still trying", "red"), refresh=True)
             else:
                 # After a full line, the echo of Ctrl-C would wrap and shift the last redraw.
-                live.update(Group(*_as_text(update, only), ""), refresh=True)
+                live.update(Group(*as_text(update, only), ""), refresh=True)
 
 
 async def _print_changes(updates: Updates, only: str | None, output: Format) -> None:
@@ -76,24 +82,27 @@ async def _print_changes(updates: Updates, only: str | None, output: Format) -> 
             if shown is not None:
                 tell(f"warning: {update}; still trying")
             shown = None
-        elif (current := _as_json(update)) != shown:
+        # With the clock held still, a call that only grows older is no change.
+        elif (current := as_json(replace(update, now=0))) != shown:
             shown = current
             if output is Format.JSON:
-                show_json(current, one_line=True)
+                show_json(as_json(update), one_line=True)
             else:
-                show(*_as_text(update, only), "")
+                show(*as_text(update, only), "")
 
 
-def _as_json(cluster: "ClusterSummary") -> object:
+def as_json(cluster: "ClusterSummary") -> object:
     return {
         "lastRefreshAt": timestamp(cluster.last_refresh_at),
         "leader": cluster.leader,
         "conditions": _conditions_json(cluster.conditions),
+        "calls": calls_json(cluster.calls, cluster.now),
         "pools": [
             {
                 "name": summary.pool.name,
                 "min": summary.min,
                 "max": summary.max,
+                **dict(zip(("minSource", "maxSource"), summary.sources, strict=True)),
                 **totals_json(summary.pool.checksums),
                 "converged": summary.converged,
                 "conditions": _conditions_json(summary.conditions),
@@ -102,6 +111,24 @@ def _as_json(cluster: "ClusterSummary") -> object:
             for summary in cluster.pools
         ],
     }
+
+
+def calls_json(calls: Sequence[RunningCall], now: float) -> object:
+    return [
+        {
+            "pool": call.pool,
+            "verb": call.verb,
+            "machine": call.machine or None,
+            "startedAt": timestamp(call.started_at),
+            "ageSeconds": round(max(now - call.started_at, 0), 1),
+        }
+        for call in calls
+    ]
+
+
+def calls_table(calls: Sequence[RunningCall], now: float) -> Part:
+    rows = ((c.pool, c.verb, c.machine or "-", roughly(now - c.started_at)) for c in calls)
+    return table(["POOL", "RUNNING CALL", "MACHINE", "FOR"], rows)
 
 
 def _conditions_json(found: Sequence[Condition]) -> object:
@@ -118,55 +145,62 @@ def _machine_json(machine: Machine) -> object:
     }
 
 
-def _as_text(cluster: "ClusterSummary", only: str | None) -> Iterator[Part]:
+def as_text(cluster: "ClusterSummary", only: str | None) -> Iterator[Part]:
     refreshed = cluster.last_refresh_at
     heard = f"{roughly(cluster.now - refreshed)} ago" if refreshed else "never"
-    yield text(f"Cluster {cluster.name}, leader {cluster.leader or 'none'}, last Refresh {heard}")
+    yield plain(f"Cluster {cluster.name}, leader {cluster.leader or 'none'}, last Refresh {heard}")
     headers = ["POOL", "MIN", "MAX", "DESIRED", "RUNNING", "COMING", "FAILED", "DELETING", "STATE"]
-    yield from ("", table(headers, map(_pool_row, cluster.pools)))
+    yield from ("", table(headers, (_pool_row(p, cluster.config_valid) for p in cluster.pools)))
 
     found = [("(cluster)", condition) for condition in cluster.conditions]
     found += [(summary.pool.name, c) for summary in cluster.pools for c in summary.conditions]
     if found:
-        rows = [(where, _coloured(c), c.message) for where, c in found]
+        rows = [(where, _coloured(c), text(c.message)) for where, c in found]
         yield from ("", table(["WHERE", "CONDITION", "CAUSE"], rows))
+
+    if cluster.calls:
+        yield from ("", calls_table(cluster.calls, cluster.now))
 
     if only is not None and (machines := cluster.pools[0].machines()):
         headers = ["MACHINE", "PHASE", "FOR", "PROVIDER ID"]
         yield from ("", table(headers, (_machine_row(m, cluster.now) for m in machines)))
-        if errors := [(machine.name, machine.error) for machine in machines if machine.error]:
+        if errors := [(m.name, text(m.error)) for m in machines if m.error]:
             yield from ("", table(["MACHINE", "ERROR"], errors))
 
 
-def _pool_row(summary: "PoolSummary") -> Sequence[object]:
+def _pool_row(summary: "PoolSummary", config_valid: bool) -> Sequence[object]:
     return (
         summary.pool.name,
-        *((summary.min, summary.max) if summary.spec else ("-", "-")),
+        *map(_bound, (summary.min, summary.max), summary.sources),
         summary.pool.checksums.desired_count,
         summary.phases[Phase.RUNNING],
         summary.phases[Phase.REQUESTED] + summary.phases[Phase.CREATING],
         summary.phases[Phase.FAILED],
         summary.phases[Phase.DELETING],
-        _state(summary),
+        _state(summary, config_valid),
     )
 
 
-def _state(summary: "PoolSummary") -> Part:
+def _bound(size: int | None, source: str | None) -> str:
+    return "-" if size is None else f"{size} (group)" if source == "group" else str(size)
+
+
+def _state(summary: "PoolSummary", config_valid: bool) -> Part:
     if summary.conditions:
         return _coloured(summary.conditions[0])
     if summary.converged:
-        return text("converged", "green")
+        return plain("converged", "green")
     if summary.spec is None:
-        return text("out of the config", "yellow")
-    return text("converging" if summary.pool.offered else "not listed yet", "yellow")
+        return plain("out of the config" if config_valid else "unknown", "yellow")
+    return plain("converging" if summary.pool.offered else "not listed yet", "yellow")
 
 
 def _coloured(condition: Condition) -> Part:
-    return text(condition.type, "yellow" if condition.type is ConditionType.PAUSED else "red")
+    return plain(condition.type, "yellow" if condition.type is ConditionType.PAUSED else "red")
 
 
 def _machine_row(machine: Machine, now: float) -> Sequence[object]:
     name = machine.name
-    if machine.node_name != name:
-        name += f" ({machine.node_name})"
+    if (node := machine.joined_as or machine.node_name) != name:
+        name += f" ({node})"
     return name, machine.phase, roughly(now - machine.since), machine.provider_id or "-"

@@ -8,20 +8,28 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from autoscaler_adapter.cli.options import require_known
-from autoscaler_adapter.config import Config, load
+from autoscaler_adapter.cli.output import tell
+from autoscaler_adapter.config import Config, ConfigError, load_for_incident
 from autoscaler_adapter.status import pool_names
 from autoscaler_adapter.store import Store
 from autoscaler_adapter.store.opening import open_store
 
 
+def load_leniently(config_file: Path) -> tuple[Config, ConfigError | None]:
+    """The config, and its error if it has one. An invalid config has no pools."""
+    config, error = load_for_incident(config_file)
+    if error:
+        tell(f"{error}\nwarning: the config is invalid, so it is only used to find MongoDB")
+    return config, error
+
+
 @asynccontextmanager
-async def opened(config_file: Path, pool: str | None = None) -> AsyncIterator[tuple[Config, Store]]:
-    """The config and its store. A `pool` that is in neither is a usage error."""
-    config = load(config_file)
+async def opened(config: Config, pool: str | None = None) -> AsyncIterator[Store]:
+    """A `pool` that is neither configured nor stored is a usage error."""
     async with open_store(config) as store:
         if pool is not None:
             require_pool(config, store, pool)
-        yield config, store
+        yield store
 
 
 def require_pool(config: Config, store: Store, name: str) -> None:

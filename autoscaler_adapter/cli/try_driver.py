@@ -8,7 +8,7 @@ import typer
 
 from autoscaler_adapter.cli import options
 from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, Output, UsageError
-from autoscaler_adapter.cli.output import show, show_json, tell, text
+from autoscaler_adapter.cli.output import plain, show, show_json, tell, text
 
 
 def try_driver(
@@ -37,8 +37,8 @@ def try_driver(
     def report(step: Step) -> None:
         steps.append(step)
         if output is Format.TEXT:
-            verdict = text("ok    ", "green") if step.ok else text("FAILED", "red")
-            show(text("") + verdict + text(f"  {step.name:<18}  {step.detail}"))
+            verdict = plain("ok    ", "green") if step.ok else plain("FAILED", "red")
+            show(plain("") + verdict + f"  {step.name:<18}  " + text(step.detail))
 
     smoke_test = SmokeTest(config, pool, report)
     # The question is asked between two runs of the loop, where Ctrl-C reaches it.

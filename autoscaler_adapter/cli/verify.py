@@ -8,7 +8,7 @@ import typer
 from autoscaler_adapter.cli import options
 from autoscaler_adapter.cli.history import totals_json
 from autoscaler_adapter.cli.options import DEFAULT_CONFIG, PROGRAM, ConfigFile, Format, Output
-from autoscaler_adapter.cli.output import show, show_json, table, tell, text
+from autoscaler_adapter.cli.output import plain, show, show_json, table, tell, text
 from autoscaler_adapter.core.model.pool import Pool
 
 
@@ -22,11 +22,12 @@ async def verify(
 ) -> None:
     """Recompute every checksum from the stored machines."""
     from autoscaler_adapter.cli.stored import actor, opened
+    from autoscaler_adapter.config import load
     from autoscaler_adapter.reconcile.verify import verify_pool
     from autoscaler_adapter.status import pool_names
 
-    results = []
-    async with opened(config_file) as (config, store):
+    config, results = load(config_file), []
+    async with opened(config) as store:
         for name in pool_names(config, store):
             if name in store.pools:
                 problem = await verify_pool(config, store, name, actor() if repair else None)
@@ -53,7 +54,7 @@ def _as_json(pool: Pool, problem: str | None) -> object:
 
 def _row(pool: Pool, problem: str | None) -> Sequence[object]:
     if pool.corruption:
-        result = text(f"corrupt: {problem}", "red")
+        result = plain("corrupt: ", "red") + text(problem)
     else:
-        result = text(f"repaired: {problem}", "yellow") if problem else text("ok", "green")
+        result = plain("repaired: ", "yellow") + text(problem) if problem else plain("ok", "green")
     return pool.name, pool.checksums.desired_count, len(pool.machines), result

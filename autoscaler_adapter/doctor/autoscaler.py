@@ -1,7 +1,7 @@
 """The cluster-autoscaler's pod, and the findings about it."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -17,7 +17,13 @@ _HOUR = 3_600.0
 _RESTARTS_IN_A_LOOP = 3
 _FATAL = 255  # how klog ends a process, as it does on "lost master"
 _STARTING = frozenset({"ContainerCreating", "PodInitializing"})
-_TAG = re.compile(r":v?1\.(\d+)[^/:@]*(?:@.*)?$")
+# The boolean flags that matter here, with their defaults. They take a value only after "=".
+_SWITCHES = {
+    "leader-elect": "true",
+    "write-status-configmap": "true",
+    "enable-dynamic-resource-allocation": "false",
+}
+_TAG = re.compile(r":v?1\.(\d+)(?:\.(\d+))?[^/:@]*(?:@.*)?$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +42,9 @@ class Autoscaler:
     name: str
     container: str
     service_account: str
-    flags: Mapping[str, str]
-    minor: int | None  # 30 for 1.30, if the image's tag tells
+    arguments: Sequence[tuple[str, str]]  # each flag and its value, repeated ones too
+    minor: int | None  # 30 for 1.30.2, if the image's tag tells
+    patch: int | None
     restarts: int = 0
     last_exit: Exit | None = None
     waiting: str = ""  # why it is not running
@@ -45,6 +52,10 @@ class Autoscaler:
     @property
     def subject(self) -> str:
         return f"pod/{self.namespace}/{self.name}"
+
+    @property
+    def flags(self) -> Mapping[str, str]:
+        return dict(self.arguments)
 
     @property
     def home(self) -> str:
@@ -57,8 +68,15 @@ class Autoscaler:
         return self.flags.get("status-config-map-name", STATUS_NAME) if wanted else None
 
     def enabled(self, flag: str) -> bool:
-        """For a flag that is on by default."""
-        return self.flags.get(flag, "").lower() not in ("false", "f", "0")
+        return self.flags.get(flag, _SWITCHES[flag]).lower() not in ("false", "f", "0")
+
+    def ignores_taint(self, key: str) -> bool:
+        """Whether a flag tells it to leave this taint out of templates."""
+        return any(
+            key.startswith(value) if flag == "startup-taint-prefix" else key == value
+            for flag, value in self.arguments
+            if flag in ("startup-taint", "startup-taint-prefix", "status-taint", "ignore-taint")
+        )
 
 
 def of_pod(pod: Autoscaler, now: float) -> Iterator[Finding]:
@@ -97,8 +115,8 @@ def autoscaler_in(pod: Json) -> Autoscaler | None:
     if metadata.get("deletionTimestamp") or status.get("phase") in ("Failed", "Succeeded"):
         return None
     for container in spec["containers"]:
-        flags = dict(_flags(container, metadata["namespace"]))
-        if flags.get("cloud-provider") != "externalgrpc":
+        arguments = list(_flags(container, metadata["namespace"]))
+        if dict(arguments).get("cloud-provider") != "externalgrpc":
             continue
         states = {state["name"]: state for state in status.get("containerStatuses", ())}
         state = states.get(container["name"], {})
@@ -108,8 +126,9 @@ def autoscaler_in(pod: Json) -> Autoscaler | None:
             name=metadata["name"],
             container=container["name"],
             service_account=spec.get("serviceAccountName") or "default",
-            flags=flags,
+            arguments=arguments,
             minor=int(tag[1]) if tag else None,
+            patch=int(tag[2]) if tag and tag[2] else None,
             restarts=state.get("restartCount", 0),
             last_exit=_last_exit(state),
             waiting=_waiting(status, state.get("state", {})),
@@ -123,8 +142,8 @@ def _flags(container: Json, namespace: str) -> Iterator[tuple[str, str]]:
         field = variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
         if value := namespace if field == "metadata.namespace" else variable.get("value"):
             line = line.replace(f"$({variable['name']})", value)
-    for name, value in re.findall(r"(?<!\S)--([\w-]+)(?:(?:=| +(?!-))(\S*))?", line):
-        yield name, value.strip("'\"")
+    for name, separator, value in re.findall(r"(?<!\S)--([\w-]+)(?:(=| +(?!-))(\S*))?", line):
+        yield name, "true" if name in _SWITCHES and separator != "=" else value.strip("'\"")
 
 
 def _last_exit(container: Json) -> Exit | None:

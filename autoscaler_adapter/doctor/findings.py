@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from autoscaler_adapter.core.model.conditions import Condition, Severity
 from autoscaler_adapter.core.model.conditions import ConditionType as Type
+from autoscaler_adapter.core.model.replica import RunningCall
 from autoscaler_adapter.util.text import clip
 
 Json = dict[str, Any]  # an object of the Kubernetes API
@@ -30,7 +31,7 @@ class Check(StrEnum):
         member._value_, member.severity, member.ahead_of = name, severity, ahead_of
         return member
 
-    MONGO_UNAVAILABLE = "MongoUnavailable", _PROBLEM, Type.NO_RECONCILER
+    MONGO_UNAVAILABLE = "MongoUnavailable", _PROBLEM, Type.MONGO_FAILING
     CERTIFICATE_INVALID = "CertificateInvalid", _PROBLEM, Type.AUTOSCALER_SILENT
     AUTOSCALER_DOWN = "AutoscalerDown", _PROBLEM, Type.AUTOSCALER_SILENT
     AUTOSCALER_FORBIDDEN = "AutoscalerForbidden", _PROBLEM, Type.AUTOSCALER_SILENT
@@ -82,6 +83,8 @@ class Report:
     def __init__(self) -> None:
         self._found: list[Finding] = []
         self.next_steps: dict[str, Sequence[str]] = {}  # by pool, where they are known
+        self.calls: Sequence[RunningCall] = ()
+        self.now = 0.0  # when the calls were read
 
     @property
     def findings(self) -> list[Finding]:

@@ -36,14 +36,15 @@ class Inspection:
         self._slots = asyncio.Semaphore(_REQUESTS_AT_ONCE)
         self._unavailable = False
 
-    async def run(self, config: KubernetesConfig) -> Sequence[RealNode]:
-        """Add the findings about the autoscaler to the report, and return the Nodes."""
+    async def run(
+        self, config: KubernetesConfig
+    ) -> tuple[Sequence[RealNode], Sequence[Autoscaler]]:
+        """Add the findings about the autoscaler to the report. Return the Nodes, and its pods."""
         with self._attempt("kubernetes", "anything in Kubernetes"):
             timeout = self._deadline - asyncio.get_running_loop().time()
             async with connect(config, timeout) as self._kube:
-                nodes, _ = await asyncio.gather(self._nodes(), self._autoscaler())
-                return nodes
-        return ()
+                return await asyncio.gather(self._nodes(), self._autoscalers())
+        return (), ()
 
     @contextmanager
     def _attempt(self, subject: str, what: str) -> Iterator[None]:
@@ -69,7 +70,7 @@ class Inspection:
             return [real_node(node) async for node in self._list("/api/v1/nodes")]
         return ()
 
-    async def _autoscaler(self) -> None:
+    async def _autoscalers(self) -> Sequence[Autoscaler]:
         pods: Sequence[Autoscaler] = ()
         with self._attempt("kubernetes", _POD):
             pods = await self._find_pods()
@@ -79,8 +80,9 @@ class Inspection:
         # Replicas share their status and their account.
         for home, name in {(pod.home, pod.status_name) for pod in pods if pod.status_name}:
             await self._status(home, name)
-        for pod in {(p.namespace, p.service_account, p.minor): p for p in pods}.values():
+        for pod in {(p.namespace, p.service_account, p.minor, p.patch): p for p in pods}.values():
             await self._rights(pod)
+        return pods
 
     async def _find_pods(self) -> Sequence[Autoscaler]:
         searched, closed = [], []

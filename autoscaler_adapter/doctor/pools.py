@@ -6,8 +6,14 @@ from autoscaler_adapter.core.model.conditions import Condition, ConditionType
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.listing import Listing
 from autoscaler_adapter.core.model.pool import Pool
+from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.doctor.findings import Check, Finding, of_condition
 from autoscaler_adapter.status import PoolSummary
+
+
+def of_records(stored: PoolSummary) -> Iterator[Finding]:
+    """All that can be said of a pool without its config."""
+    return (of_condition(c, f"pool/{stored.pool.name}") for c in stored.conditions)
 
 
 def of_pool(stored: PoolSummary, fresh: PoolSummary) -> Iterator[Finding]:
@@ -22,11 +28,20 @@ def of_pool(stored: PoolSummary, fresh: PoolSummary) -> Iterator[Finding]:
     if refused := next((e for e in errors if e and e.kind is ErrorKind.AUTH), None):
         hint = "give the driver's credentials the right to create and delete machines"
         yield Check.CREDENTIALS_REFUSED.found(subject, refused.message, hint)
-    lowest, highest = fresh.pool.bounds(spec)
-    if lowest < highest <= fresh.pool.desired_count:
-        whose = "max in the config" if highest == spec.max else "the group's own maximum"
-        message = f"it has {fresh.pool.desired_count} of at most {highest}, so it cannot grow"
-        yield Check.AT_MAX.found(subject, message, f"if pods are pending, raise {whose}")
+    yield from _at_max(fresh.pool, spec)
+
+
+def _at_max(pool: Pool, spec: PoolSpec) -> Iterator[Finding]:
+    lowest, highest = pool.bounds(spec)
+    fixed_on_purpose = lowest == highest >= spec.max
+    if pool.desired_count < highest or fixed_on_purpose:
+        return
+    sources = ["max in the config"] if spec.max == highest else []
+    if pool.status.group and pool.status.group.max <= highest:
+        sources.append("the group's own maximum")
+    message = f"it has {pool.desired_count} of at most {highest} ({sources[0]}), so it cannot grow"
+    hint = f"if pods are pending, raise {' and '.join(sources)}"
+    yield Check.AT_MAX.found(f"pool/{pool.name}", message, hint)
 
 
 def of_listing(stored: Pool, listing: Listing | Fault) -> Iterator[Finding]:

@@ -16,7 +16,6 @@ _WATCHED = (
     (0, "policy", "poddisruptionbudgets"),
     (0, "storage.k8s.io", "storageclasses csinodes csidrivers csistoragecapacities"),
     (32, "storage.k8s.io", "volumeattachments"),
-    (35, "resource.k8s.io", "resourceclaims resourceslices deviceclasses"),
 )
 
 
@@ -40,10 +39,12 @@ class Permission:
 
 def needed(pod: Autoscaler) -> Iterator[Permission]:
     """With an unknown version, what every version needs."""
-    for since, group, resources in _WATCHED:
-        if since <= (pod.minor or 0):
-            for resource in resources.split():
-                yield from (Permission(verb, group, resource) for verb in ("list", "watch"))
+    watched = [(group, names) for since, group, names in _WATCHED if since <= (pod.minor or 0)]
+    if _uses_dynamic_resources(pod):
+        watched.append(("resource.k8s.io", "resourceclaims resourceslices deviceclasses"))
+    for group, resources in watched:
+        for resource in resources.split():
+            yield from (Permission(verb, group, resource) for verb in ("list", "watch"))
     yield from (Permission(verb, "", "nodes") for verb in ("get", "update"))
     yield Permission("create", "", "pods", "eviction")
     yield from (Permission(verb, "", "events") for verb in ("create", "patch"))
@@ -76,6 +77,12 @@ def of_denied(pod: Autoscaler, denied: Sequence[Permission]) -> Iterator[Finding
             f"the autoscaler may not: {missing}",
             "add these verbs to its ClusterRole, or to its Role where a namespace is named",
         )
+
+
+def _uses_dynamic_resources(pod: Autoscaler) -> bool:
+    """In 1.34.0 the flag cannot turn its scheduler's feature off. From 1.35 it must be on."""
+    always = (pod.minor, pod.patch) == (34, 0) or (pod.minor or 0) >= 35
+    return always or pod.enabled("enable-dynamic-resource-allocation")
 
 
 def _to_keep(

@@ -23,27 +23,28 @@ def of_replicas(cluster: ClusterSummary) -> Iterator[Finding]:
         yield Finding(silent, Severity.WARNING, "cluster", "no autoscaler has called yet", hint)
     for replica in cluster.replicas:
         if replica.certificates_end_at is not None:
-            yield from _of_expiry(
-                f"replica/{replica.name}", replica.certificates_end_at - cluster.now
-            )
+            left = replica.certificates_end_at - cluster.now
+            yield from _of_expiry(f"replica/{replica.name}", replica.expiring_certificate, left)
 
 
 def of_tls_files(config: Config, now: float) -> Iterator[Finding]:
     try:
         if config.grpc.tls:
-            end_at = read_certificates(config, config.grpc.tls).end_at
-            yield from _of_expiry("grpc.tls", end_at - now)
+            read = read_certificates(config, config.grpc.tls)
+            yield from _of_expiry("grpc.tls", read.expiring, read.end_at - now)
     except ConfigError as error:
         for problem in error.problems:
             yield Check.CERTIFICATE_INVALID.found("grpc.tls", problem.cause, problem.hint)
 
 
-def _of_expiry(subject: str, left: float) -> Iterator[Finding]:
+def _of_expiry(subject: str, certificate: str, left: float) -> Iterator[Finding]:
+    # A replica of an older release does not say which one it is.
+    certificate = certificate or "the server's, the client CA's or the autoscaler's certificate"
     if left < _RENEW_WITHIN:
         when = f"expires in {roughly(left)}" if left > 0 else f"expired {roughly(-left)} ago"
         yield Check.CERTIFICATE_EXPIRING.found(
             subject,
-            f"the server's, the client CA's or the autoscaler's certificate {when}",
+            f"{certificate} {when}",
             "renew it; the adapter reloads its own, but the autoscaler must be restarted",
             Severity.PROBLEM if left < _URGENT_WITHIN else Severity.WARNING,
         )

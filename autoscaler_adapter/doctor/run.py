@@ -7,17 +7,18 @@ from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from pathlib import Path
 
-from autoscaler_adapter.config import Config, load
+from autoscaler_adapter.config import Config, ConfigError, load_for_incident
 from autoscaler_adapter.core.model.conditions import ConditionType
 from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault
 from autoscaler_adapter.core.model.listing import Listing
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.doctor import pools, replicas, templates
+from autoscaler_adapter.doctor.autoscaler import Autoscaler
 from autoscaler_adapter.doctor.dry_run import dry_run
-from autoscaler_adapter.doctor.findings import Check, Report, not_checked
+from autoscaler_adapter.doctor.findings import Check, Report, not_checked, of_condition
 from autoscaler_adapter.drivers import DriverError
 from autoscaler_adapter.drivers.runner import DriverRunner
-from autoscaler_adapter.status import ClusterSummary, PoolSummary, read_cluster
+from autoscaler_adapter.status import ClusterSummary, PoolSummary, config_invalid, read_cluster
 from autoscaler_adapter.store.opening import open_store
 from autoscaler_adapter.util.duration import format_duration
 
@@ -26,20 +27,23 @@ _UNRESOLVED = "a ${...} in it has no value here", "run this where `serve` runs"
 
 
 async def run_checks(config_file: Path, timeout: float) -> Report:
-    return await _Checkup(load(config_file), timeout).run()
+    return await _Checkup(*load_for_incident(config_file), timeout).run()
 
 
 class _Checkup:
-    def __init__(self, config: Config, timeout: float) -> None:
-        self._config, self._report = config, Report()
+    def __init__(self, config: Config, invalid: ConfigError | None, timeout: float) -> None:
+        self._config, self._invalid, self._report = config, invalid, Report()
         self._deadline = asyncio.get_running_loop().time() + timeout
         self._too_late = f"no answer within {format_duration(timeout)}"
         self._slots = asyncio.Semaphore(_LISTINGS_AT_ONCE)
         self._cluster: ClusterSummary | None = None
         self._listings: dict[str, Listing | Fault] = {}
         self._nodes: Sequence[templates.RealNode] = ()
+        self._autoscalers: Sequence[Autoscaler] = ()
 
     async def run(self) -> Report:
+        if self._invalid:
+            return await self._run_without_config(self._invalid)
         listings = map(self._list, self._config.specs)
         await asyncio.gather(self._read_kubernetes(), self._read_store(), *listings)
         now = time.time()
@@ -48,13 +52,28 @@ class _Checkup:
         self._check_pools(now)
         return self._report
 
+    async def _run_without_config(self, invalid: ConfigError) -> Report:
+        """Only the way to MongoDB is known, so only what is stored can be checked."""
+        self._report.add([of_condition(config_invalid(invalid), "cluster")])
+        what = "the backends, Kubernetes, the pools' bounds and what `serve` would do next"
+        self._report.add([not_checked("config", what, "they need a valid config")])
+        await self._read_store()
+        if self._cluster:
+            with self._report.checking("cluster"):
+                self._report.add(replicas.of_replicas(self._cluster))
+            for stored in self._cluster.pools:
+                with self._report.checking(f"pool/{stored.pool.name}"):
+                    self._report.add(pools.of_records(stored))
+        return self._report
+
     async def _read_store(self) -> None:
         with self._report.checking("mongodb"):
             async with AsyncExitStack() as opened:  # closing it does not count against the deadline
                 try:
                     async with asyncio.timeout_at(self._deadline):
                         store = await opened.enter_async_context(open_store(self._config))
-                        self._cluster = await read_cluster(self._config, store)
+                        self._cluster = await read_cluster(self._config, store, None, self._invalid)
+                    self._report.calls, self._report.now = self._cluster.calls, self._cluster.now
                 except TimeoutError:
                     self._without_mongo(self._too_late)
                 except AdapterError as error:
@@ -88,7 +107,7 @@ class _Checkup:
                 from autoscaler_adapter.doctor.kubernetes import Inspection
 
                 inspection = Inspection(list(config.specs), report, self._deadline)
-                self._nodes = await inspection.run(config.kubernetes)
+                self._nodes, self._autoscalers = await inspection.run(config.kubernetes)
         elif config.document.child("kubernetes"):
             report.add([not_checked("kubernetes", "the key `kubernetes`", *_UNRESOLVED)])
         else:
@@ -117,8 +136,7 @@ class _Checkup:
             holder = owners.setdefault(provider_id, asking)
             return None if holder == asking else holder
 
-        by_name = {node.name: node for node in self._nodes}
-        by_id = {node.provider_id: node for node in self._nodes}
+        latest: list[PoolSummary] = []
         for stored in summaries:
             name, spec, fresh = stored.pool.name, stored.spec, stored
             with report.checking(f"pool/{name}"):
@@ -129,9 +147,19 @@ class _Checkup:
                     fresh = PoolSummary.of(ahead.pool, spec, now)
                     if self._cluster:
                         report.next_steps[name] = ahead.steps
-                found = list(pools.of_pool(stored, fresh))
-                report.add(found)
-                if spec:
-                    report.add(templates.of_template(fresh.pool, spec, by_id))
-                    if all(f.check is not ConditionType.PROVIDER_ID_MISMATCH for f in found):
-                        report.add(templates.of_provider_ids(fresh.pool, by_name))
+                report.add(pools.of_pool(stored, fresh))
+            latest.append(fresh)
+        with report.checking("kubernetes"):
+            self._check_nodes([summary for summary in latest if summary.spec], now)
+
+    def _check_nodes(self, summaries: Sequence[PoolSummary], now: float) -> None:
+        report = self._report
+        matches = templates.match_nodes([summary.pool for summary in summaries], self._nodes, now)
+        mismatch = ConditionType.PROVIDER_ID_MISMATCH
+        reported = {finding.subject for finding in report.findings if finding.check is mismatch}
+        for name, spec in self._config.specs.items():
+            own = [match for match in matches if match.pool == name]
+            with report.checking(f"pool/{name}"):
+                report.add(templates.of_template(spec, own, self._autoscalers))
+                if f"pool/{name}" not in reported:
+                    report.add(templates.of_provider_ids(name, own))

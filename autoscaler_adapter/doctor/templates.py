@@ -1,12 +1,17 @@
 """The template check: whether a pool's real Nodes are what the autoscaler is told to expect."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 from autoscaler_adapter.core.model.conditions import ConditionType, Severity
+from autoscaler_adapter.core.model.machine import Machine
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.model.spec import PoolSpec, Taint, Template
+from autoscaler_adapter.core.requests.identity import NodeRef, identify
+from autoscaler_adapter.doctor.autoscaler import Autoscaler
 from autoscaler_adapter.doctor.findings import Check, Finding, Json, of_condition
 from autoscaler_adapter.util.quantity import parse_quantity
 from autoscaler_adapter.util.text import some
@@ -31,16 +36,15 @@ _AUTOMATIC = (
     "nvidia.com",
     "projectcalico.org",
 )
-# Taints that tell of a Node's state. The autoscaler leaves them out of a template too.
-_PASSING_TAINTS = (
-    "node.kubernetes.io/",
-    "node.cloudprovider.kubernetes.io/",
-    "node.cilium.io/",
-    "ignore-taint.cluster-autoscaler.kubernetes.io/",
-    "startup-taint.cluster-autoscaler.kubernetes.io/",
-    "status-taint.cluster-autoscaler.kubernetes.io/",
-    "ToBeDeletedByClusterAutoscaler",
-    "DeletionCandidateOfClusterAutoscaler",
+# Exactly the taints that the autoscaler leaves out of a template, unless its flags name more.
+_IGNORED_TAINTS = re.compile(
+    r"""node\.kubernetes\.io/
+        (not-ready|unreachable|unschedulable|network-unavailable|(memory|disk|pid)-pressure)
+    | node\.cloudprovider\.kubernetes\.io/(uninitialized|shutdown)
+    | (ignore|startup|status)-taint\.cluster-autoscaler\.kubernetes\.io/.*
+    | cloud\.google\.com/impending-node-termination | NodeWithImpairedVolumes
+    | ToBeDeletedByClusterAutoscaler | DeletionCandidateOfClusterAutoscaler""",
+    re.VERBOSE,
 )
 
 
@@ -50,6 +54,12 @@ class RealNode:
     provider_id: str
     ready: bool
     shape: Template
+
+
+class Match(NamedTuple):
+    pool: str
+    machine: Machine
+    node: RealNode
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,43 +87,59 @@ def real_node(node: Json) -> RealNode:
     return RealNode(node["metadata"]["name"], spec.get("providerID", ""), ready, shape)
 
 
-def of_provider_ids(pool: Pool, nodes: Mapping[str, RealNode]) -> Iterator[Finding]:
-    """`nodes` is by name. An empty providerID is no mismatch, since `serve` fills it in."""
+def match_nodes(pools: Collection[Pool], nodes: Sequence[RealNode], now: float) -> list[Match]:
+    """Leave out a Node that may be another machine's, or is left from one that has gone."""
+    found = ((node, identify(pools, NodeRef(node.provider_id, node.name), now)) for node in nodes)
+    return [
+        Match(pool.name, machine, node)
+        for node, identity in found
+        if not identity.doubt and not identity.gone
+        for pool, machine in identity.machines
+        if machine.wanted and machine.provider_id
+    ]
+
+
+def of_provider_ids(pool: str, matches: Sequence[Match]) -> Iterator[Finding]:
+    """An empty providerID is no mismatch, since `serve` fills it in."""
     if mismatched := sorted(
         f"the Node {node.name} has {node.provider_id!r} where the backend lists {m.provider_id!r}"
-        for m in pool.machines
-        if m.wanted and m.provider_id and (node := nodes.get(m.node_name))
+        for _, m, node in matches
         if node.provider_id not in ("", m.provider_id)
     ):
         mismatch = ConditionType.PROVIDER_ID_MISMATCH.because(some(mismatched, 2))
-        yield of_condition(mismatch, f"pool/{pool.name}")
+        yield of_condition(mismatch, f"pool/{pool}")
 
 
-def of_template(pool: Pool, spec: PoolSpec, nodes: Mapping[str, RealNode]) -> Iterator[Finding]:
-    """`nodes` is by providerID. A difference counts only if every Ready Node has it."""
-    own = (nodes.get(m.provider_id) for m in pool.machines if m.wanted and m.provider_id)
-    ready = sorted((node for node in own if node and node.ready), key=lambda node: node.name)
+def of_template(
+    spec: PoolSpec, matches: Sequence[Match], autoscalers: Sequence[Autoscaler]
+) -> Iterator[Finding]:
+    """A difference counts only if every Ready Node has it."""
+    own = (node for _, machine, node in matches if node.provider_id == machine.provider_id)
+    ready = sorted((node for node in own if node.ready), key=lambda node: node.name)
     if not ready:
         return
-    shared = _differences(spec, ready[0].shape)
+    shared = _differences(spec, ready[0].shape, autoscalers)
     for node in ready[1:]:
-        about = {difference.about for difference in _differences(spec, node.shape)}
+        about = {difference.about for difference in _differences(spec, node.shape, autoscalers)}
         shared = [difference for difference in shared if difference.about in about]
     if shared:
         # While a pool has Nodes, the autoscaler copies one of them instead.
         serious = spec.min == 0 and any(difference.serious for difference in shared)
         shared.sort(key=lambda difference: not difference.serious)
         yield Check.TEMPLATE_MISMATCH.found(
-            f"pool/{pool.name}",
+            f"pool/{spec.name}",
             f"its Nodes, such as {ready[0].name}, differ: {some([*map(str, shared)], 8)}",
             "make the pool's `node` key match them; scaling from zero relies on it",
             Severity.PROBLEM if serious else Severity.WARNING,
         )
 
 
-def _differences(spec: PoolSpec, real: Template) -> list[_Difference]:
+def _differences(
+    spec: PoolSpec, real: Template, autoscalers: Sequence[Autoscaler]
+) -> list[_Difference]:
     ours = spec.template
-    return [*_resources(spec, real), *_labels(ours, real), *_taints(ours.taints, real.taints)]
+    taints = _taints(ours.taints, real.taints, autoscalers)
+    return [*_resources(spec, real), *_labels(ours, real), *taints]
 
 
 def _resources(spec: PoolSpec, real: Template) -> Iterator[_Difference]:
@@ -151,9 +177,13 @@ def _automatic(key: str) -> bool:
     return any(domain.endswith(f".{known}") for known in _AUTOMATIC)
 
 
-def _taints(ours: Sequence[Taint], real: Sequence[Taint]) -> Iterator[_Difference]:
+def _taints(
+    ours: Sequence[Taint], real: Sequence[Taint], autoscalers: Sequence[Autoscaler]
+) -> Iterator[_Difference]:
     for taint in (*ours, *real):
-        if taint.effect == "PreferNoSchedule" or taint.key.startswith(_PASSING_TAINTS):
+        if taint.effect == "PreferNoSchedule" or _IGNORED_TAINTS.fullmatch(taint.key):
+            continue
+        if any(autoscaler.ignores_taint(taint.key) for autoscaler in autoscalers):
             continue
         about = f"the taint {taint.key}{'=' if taint.value else ''}{taint.value}:{taint.effect}"
         if taint not in real:

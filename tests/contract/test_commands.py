@@ -3,6 +3,8 @@
 import getpass
 import json
 import os
+import pty
+import re
 import signal
 import socket
 import subprocess
@@ -174,6 +176,20 @@ def test_a_pool_whose_driver_fails_is_not_converged_and_status_gives_the_cause(m
         shown = adapter.cli(command).stdout
         assert r"[/bold]\x1b[2J:smile: *** has expired" in shown
         assert "\x1b" not in shown
+
+
+@pytest.mark.parametrize("columns", [50, 80])
+def test_a_narrow_terminal_breaks_no_name_and_no_word(make_adapter, columns):
+    name = "general-purpose-eu-central"
+    adapter = make_adapter({name: {}})
+    screen, terminal = pty.openpty()
+    with open(screen, "rb", 0) as shown, open(terminal, "wb") as stdout:  # noqa: PTH123
+        env = os.environ | {"COLUMNS": str(columns), "TERM": "xterm"}
+        command = [COMMAND, "status", "--config", adapter.config_path]
+        subprocess.run(command, stdout=stdout, env=env, check=True)
+        text = re.sub(r"\x1b\[[\d;]*m", "", shown.read(4096).decode())
+    assert {name, "converged"} <= set(text.split())
+    assert max(map(len, text.splitlines())) <= columns
 
 
 def test_watch_prints_a_line_of_json_for_each_change_until_interrupted(adapter, tmp_path):

@@ -1,11 +1,17 @@
 """Each fault is caused on real parts, and `doctor` must name it. One scene holds several."""
 
 import json
+import os
+import re
+import shutil
+import subprocess
 import time
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
+from tests.support.adapter import COMMAND
 from tests.support.certificates import authority, mount, tls_section
 from tests.support.control_plane import ControlPlane
 from tests.support.scripted import ScriptedBackend
@@ -181,6 +187,32 @@ def test_doctor_passes_a_healthy_system_and_then_names_each_fault_in_kubernetes(
     assert "'other://c' where the backend lists 'scripted://c'" in sick.says("ProviderIDMismatch")
     for difference in ("cpu is 2", "label team is 'ml'", "taint dedicated=db:NoSchedule is absent"):
         assert difference in sick.says("TemplateMismatch")
+
+
+@pytest.mark.skipif(not shutil.which("jq"), reason="needs jq")
+def test_the_documented_health_check_is_false_while_a_machine_cannot_join(
+    cluster, make_adapter, tmp_path
+):
+    page = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
+    [script] = re.findall(r"```sh\n(autoscaler-adapter status -o json .*?)```", page, re.DOTALL)
+    backend = ScriptedBackend(tmp_path / "backend")
+    pools = {"general": {"driver": backend.driver, "timeouts": {"join": "1s"}}}
+    adapter = make_adapter(pools, kubernetes=cluster.access)
+
+    def healthy(config=adapter.config_path):
+        path = f"{COMMAND.parent}{os.pathsep}{os.environ['PATH']}"
+        env = os.environ | {"PATH": path, "AUTOSCALER_ADAPTER_CONFIG": str(config)}
+        return not subprocess.run(["sh", "-c", script], env=env, check=False).returncode
+
+    adapter.increase("general", 1)
+    [provider_id] = adapter.wait_running("general", 1)
+    adapter.until(lambda: "NotRegistered" in adapter.groups()["general"].debug, 60)
+    assert adapter.status("general")["converged"]
+    assert not healthy()
+
+    cluster.add_node(backend.machines()[0], provider_id)
+    adapter.until(healthy, 60)
+    assert not healthy(tmp_path / "status-prints-nothing.yaml")
 
 
 def test_what_the_adapter_may_not_read_is_reported_as_not_checked(cluster, make_adapter):

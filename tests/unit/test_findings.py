@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from autoscaler_adapter.cli import status as status_command
+from autoscaler_adapter.cli.output import show
 from autoscaler_adapter.core.model.conditions import ConditionType
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.listing import GroupListing, Listed, Listing, State
@@ -16,7 +18,7 @@ from autoscaler_adapter.doctor.autoscaler import Exit, autoscaler_in, of_pod
 from autoscaler_adapter.doctor.autoscaler_status import of_status, status_in
 from autoscaler_adapter.doctor.dry_run import dry_run
 from autoscaler_adapter.doctor.findings import Check, Report, of_condition
-from autoscaler_adapter.doctor.templates import RealNode, of_template
+from autoscaler_adapter.doctor.templates import RealNode, match_nodes, of_provider_ids, of_template
 from autoscaler_adapter.status import ClusterSummary, PoolSummary
 
 NOW = 1_800_000_000.0
@@ -25,6 +27,7 @@ SIZE = {"cpu": "4", "memory": "16Gi", "ephemeral-storage": "80Gi"}
 TEMPLATE = Template(SIZE, SIZE, {"team": "ml"})
 SPEC = PoolSpec("general", 0, 5, template=TEMPLATE)
 MEMBERS = [Listed(name, State.RUNNING, f"id://{name}") for name in "ab"]
+CILIUM = Taint("node.cilium.io/agent-not-ready", "true", "NoExecute")
 TEXT_STATUS = """\
 Cluster-autoscaler status at 2027-01-15 08:00:00 +0000 UTC:
 Cluster-wide:
@@ -66,13 +69,14 @@ def status(text):
     return status_in({"metadata": {"annotations": annotations}, "data": {"status": text}})
 
 
-def compared(*shapes, spec=SPEC, ready=True):
+def compared(*shapes, spec=SPEC, ready=True, autoscalers=()):
     real = (replace(TEMPLATE, **shape) for shape in shapes)
-    nodes = {
-        m.provider_id: RealNode(m.name, m.provider_id, ready, shape)
+    nodes = [
+        RealNode(m.name, m.provider_id, ready, shape)
         for m, shape in zip(MEMBERS, real, strict=False)
-    }
-    return verdicts(of_template(ahead(Listing(NOW, MEMBERS)).pool, spec, nodes))
+    ]
+    matches = match_nodes([ahead(Listing(NOW, MEMBERS)).pool], nodes, NOW)
+    return verdicts(of_template(spec, matches, autoscalers))
 
 
 @pytest.mark.parametrize(
@@ -84,6 +88,8 @@ def compared(*shapes, spec=SPEC, ready=True):
         {"labels": {"team": "ml", "beta.kubernetes.io/os": "linux", "csi.hetzner.cloud/x": "y"}},
         {"taints": (Taint("node.kubernetes.io/unschedulable", "", "NoSchedule"),)},
         {"taints": (Taint("ToBeDeletedByClusterAutoscaler", "1", "NoSchedule"),)},
+        {"taints": (Taint("NodeWithImpairedVolumes", "true", "NoSchedule"),)},
+        {"taints": (Taint("status-taint.cluster-autoscaler.kubernetes.io/a", "", "NoSchedule"),)},
     ],
 )
 def test_a_harmless_difference_from_the_template_is_passed_over(shape):
@@ -97,6 +103,8 @@ def test_a_harmless_difference_from_the_template_is_passed_over(shape):
         ({"capacity": SIZE | {"nvidia.com/gpu": "1"}}, "problem"),
         ({"labels": {}}, "problem"),
         ({"taints": (Taint("dedicated", "", "NoExecute"),)}, "problem"),
+        ({"taints": (CILIUM,)}, "problem"),
+        ({"taints": (Taint("node.kubernetes.io/out-of-service", "", "NoExecute"),)}, "problem"),
         ({"allocatable": SIZE | {"memory": "12Gi"}}, "warning"),
         ({"labels": {"team": "ml", "example.com/disk": "ssd"}}, "warning"),
     ],
@@ -105,6 +113,21 @@ def test_a_difference_counts_only_if_every_ready_node_has_it(shape, severity):
     assert compared(shape, shape) == [f"{severity} TemplateMismatch"]
     assert compared(shape, spec=replace(SPEC, min=1)) == ["warning TemplateMismatch"]
     assert compared(shape, {}) == compared(shape, ready=False) == []
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [f"--startup-taint={CILIUM.key}", "--startup-taint=other"],
+        ["--status-taint", CILIUM.key],
+        [f"--ignore-taint={CILIUM.key}"],
+        ["--startup-taint-prefix=node.cilium.io/"],
+    ],
+)
+def test_a_taint_that_only_new_nodes_have_is_harmless_if_the_autoscaler_is_told_of_it(flags):
+    spec = replace(SPEC, template=replace(TEMPLATE, taints=(CILIUM,)))
+    assert compared({}, spec=spec, autoscalers=[pod()]) == ["problem TemplateMismatch"]
+    assert compared({}, spec=spec, autoscalers=[pod(*flags)]) == []
 
 
 @pytest.mark.parametrize(
@@ -132,8 +155,30 @@ def test_the_rights_that_are_needed_follow_the_version_and_the_flags():
         "configmaps in scaling",
         "configmaps cluster-autoscaler-status in scaling",
     }
-    added = targets(pod(image="ca:v1.35.0")) - targets(pod(image="ca:v1.34.0"))
+    added = targets(pod(image="ca:v1.35.0")) - targets(pod(image="ca:v1.34.1"))
     assert {target.partition(".")[2] for target in added} == {"resource.k8s.io"}
+
+
+@pytest.mark.parametrize(
+    ("tag", "flags", "needed"),
+    [
+        ("v1.33.6", [], False),
+        ("v1.34.0", [], True),
+        ("v1.34.0", ["--enable-dynamic-resource-allocation=false"], True),
+        ("v1.34.1", [], False),
+        ("v1.34.1", ["--enable-dynamic-resource-allocation=0"], False),
+        ("v1.32.0", ["--enable-dynamic-resource-allocation"], True),
+        ("latest", ["--enable-dynamic-resource-allocation=true"], True),
+        ("v1.35.0", [], True),
+    ],
+)
+def test_the_rights_for_dynamic_resources_follow_the_patch_version_and_the_flag(tag, flags, needed):
+    groups = {permission.group for permission in rbac.needed(pod(*flags, image=f"ca:{tag}"))}
+    assert ("resource.k8s.io" in groups) == needed
+
+
+def test_a_boolean_flag_takes_its_value_only_after_an_equals_sign():
+    assert any(p.resource == "leases" for p in rbac.needed(pod("--leader-elect", "false")))
 
 
 @pytest.mark.parametrize(
@@ -200,6 +245,54 @@ def test_a_group_shows_its_risks_its_own_maximum_and_its_next_resize():
     summary = PoolSummary.of(raised.pool, SPEC, NOW)
     [full] = pools.of_pool(summary, summary)
     assert "the group's own maximum" in full.hint
+
+
+@pytest.mark.parametrize(
+    ("lowest", "highest", "group_max", "source", "to_raise"),
+    [
+        (0, 2, 9, "max in the config", "max in the config"),
+        (0, 5, 2, "the group's own maximum", "the group's own maximum"),
+        (2, 5, 2, "the group's own maximum", "the group's own maximum"),
+        (0, 2, 2, "max in the config", "max in the config and the group's own maximum"),
+    ],
+)
+def test_a_full_pool_names_the_source_of_its_bound(lowest, highest, group_max, source, to_raise):
+    spec = replace(SPEC, min=lowest, max=highest)
+    listing = Listing(NOW, MEMBERS, GroupListing(members=MEMBERS, size=2, max_size=group_max))
+    summary = PoolSummary.of(ahead(listing, spec).pool, spec, NOW)
+    [full] = pools.of_pool(summary, summary)
+    assert f"at most 2 ({source})" in full.message
+    assert full.hint.endswith(f"raise {to_raise}")
+
+
+def test_status_marks_a_bound_that_comes_from_the_group(capsys):
+    listing = Listing(NOW, MEMBERS, GroupListing(members=MEMBERS, size=2, max_size=3))
+    cluster = replace(cluster_of(), pools=[PoolSummary.of(ahead(listing).pool, SPEC, NOW)])
+    show(*status_command.as_text(cluster, None))
+    assert "general  0    3 (group)  2" in capsys.readouterr().out
+    [pool] = status_command.as_json(cluster)["pools"]
+    assert (pool["max"], pool["minSource"], pool["maxSource"]) == (3, "config", "group")
+
+
+def test_the_certificate_that_expires_is_named():
+    replica = Replica("r", NOW, NOW + 1, NOW, certificates_end_at=NOW + 3 * 3600)
+    named = replace(replica, expiring_certificate="the client CA")
+    *_, new = replicas.of_replicas(cluster_of(named))
+    *_, from_an_older_release = replicas.of_replicas(cluster_of(replica))
+    assert new.message == "the client CA expires in 3h"
+    assert from_an_older_release.message.endswith("certificate expires in 3h")
+
+
+def test_a_node_is_matched_under_the_name_that_its_kubelet_derives():
+    pool = ahead(Listing(NOW, [Listed("Web-1", State.RUNNING, "vm://1")])).pool
+    matches = match_nodes([pool], [RealNode("web-1", "k3s://web-1", True, TEMPLATE)], NOW)
+    [finding] = of_provider_ids("general", matches)
+    assert "web-1 has 'k3s://web-1' where the backend lists 'vm://1'" in finding.message
+
+
+def test_a_node_that_may_be_another_machines_is_not_compared_with_the_template():
+    pool = ahead(Listing(NOW, MEMBERS)).pool
+    assert match_nodes([pool], [RealNode("b", "id://a", True, TEMPLATE)], NOW) == []
 
 
 def test_a_check_that_breaks_is_a_problem_and_ends_nothing():
