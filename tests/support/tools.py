@@ -19,8 +19,11 @@ PACKAGES = {
     "bwrap": ("bubblewrap", "0.11"),
     "kube-apiserver": ("kubernetes-server", "1.34"),
     "kube-scheduler": ("kubernetes-server", "1.34"),
+    "kube-controller-manager": ("kubernetes-server", "1.34"),
+    "kubeadm": ("kubernetes-server", "1.34"),
+    "actionlint": ("actionlint", "1.7"),
 }
-SERVERS = {"mongod", "etcd", "kube-apiserver", "kube-scheduler"}
+SERVERS = {"mongod", "etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager"}
 
 
 @functools.cache
