@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Hashable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import (
     AfterValidator,
@@ -48,6 +48,12 @@ class Settings(BaseModel):
         hide_input_in_errors=True,
         defer_build=True,
     )
+
+    launch_keys: ClassVar[tuple[str, ...]] = ()
+    """For a driver's model: the keys, as the file spells them, that change what is launched.
+
+    One of the pool's `node` section is written as `node.cpu`.
+    """
 
     @model_validator(mode="before")
     @classmethod

@@ -9,6 +9,7 @@ from autoscaler_adapter.core.model.limits import MAX_RECORDS as MAX_LISTED
 from autoscaler_adapter.core.model.listing import GroupListing, Listed, State
 from autoscaler_adapter.drivers.contract import (
     CreateRequest,
+    Description,
     Driver,
     DriverError,
     GroupDriver,
@@ -19,12 +20,14 @@ from autoscaler_adapter.drivers.process import ProgramResult, run_program
 from autoscaler_adapter.drivers.removal import remove_each
 from autoscaler_adapter.drivers.threads import blocking
 from autoscaler_adapter.telemetry import register_secret
+from autoscaler_adapter.util.quantity import parse_quantity
 
 __all__ = [
     "MAX_LISTED",
     "Address",
     "ConfigPath",
     "CreateRequest",
+    "Description",
     "Driver",
     "DriverError",
     "Duration",
@@ -41,6 +44,7 @@ __all__ = [
     "State",
     "Url",
     "blocking",
+    "parse_quantity",
     "register_secret",
     "remove_each",
     "run_program",

@@ -47,6 +47,15 @@ class CreateRequest:
     name: str
 
 
+@dataclass(frozen=True, slots=True)
+class Description:
+    """What a new machine of the pool will be, as far as its backend knows."""
+
+    node: Mapping[str, Any]
+    """Keys of the config's `node` section, with sizes as the vendor advertises them."""
+    price_per_hour: float | None = None
+
+
 class Driver(ABC, Generic[SettingsT]):
     settings_model: ClassVar[type[Settings]]
     """The keys of the pool's `driver` section, apart from `type`."""
@@ -66,6 +75,15 @@ class Driver(ABC, Generic[SettingsT]):
     def build(cls, settings: SettingsT, context: PoolContext) -> "Driver[SettingsT]":
         """Override it where the settings choose between the two contracts."""
         return cls(settings, context)
+
+    @property
+    def describes(self) -> bool:
+        """Whether `describe` has an answer. Override it where that depends on the settings."""
+        return type(self).describe is not Driver.describe
+
+    async def describe(self) -> Description | None:
+        """A new machine under the present settings. It is asked rarely, within `list_timeout`."""
+        return None
 
     async def close(self) -> None:
         """Free what the driver holds. No call is in flight."""

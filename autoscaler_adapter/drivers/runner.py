@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, cast
 
 from autoscaler_adapter.config import Config, ConfigError
@@ -15,6 +15,7 @@ from autoscaler_adapter.core.sync.plan import Call, Verb
 from autoscaler_adapter.drivers import resources, sanitize
 from autoscaler_adapter.drivers.contract import (
     CreateRequest,
+    Description,
     Driver,
     DriverError,
     GroupDriver,
@@ -28,6 +29,8 @@ from autoscaler_adapter.telemetry.metrics import DRIVER_DURATION, DRIVER_ERRORS
 from autoscaler_adapter.util.duration import format_duration
 from autoscaler_adapter.util.text import some
 
+_READS = ("list", "describe")
+
 _running: dict[object, RunningCall] = {}
 _verbs: Counter[str] = Counter()  # in flight, in all pools
 
@@ -38,7 +41,7 @@ def running_calls() -> list[RunningCall]:
 
 
 def _writes(verbs: Counter[str]) -> int:
-    return verbs.total() - verbs["list"]
+    return verbs.total() - sum(verbs[verb] for verb in _READS)
 
 
 class DriverRunner:
@@ -73,6 +76,19 @@ class DriverRunner:
         others = _writes(_verbs) - _writes(self._verbs)
         return min(self._drivers[-1].concurrency, resources.share(others))
 
+    def driver(self) -> Driver[Any]:
+        """Settings are read at each use, so a reloaded config or a rotated secret takes effect."""
+        kind = driver_class(self._section.type)
+        try:
+            settings = self._section.settings(kind.settings_model)
+        except ConfigError:
+            resources.require_descriptors(1)  # a shortage may be why a ${file:...} was not read
+            raise
+        if self._built_from != (kind, settings, self._context):
+            self._drivers.append(kind.build(settings, self._context))
+            self._built_from = (kind, settings, self._context)
+        return self._drivers[-1]
+
     async def list(self) -> Listing:
         begun_at = time.time()
         async with self._call("list") as driver:
@@ -85,6 +101,14 @@ class DriverRunner:
             if problem := flaw(listing):
                 raise DriverError(ErrorKind.INVALID, f"the listing cannot be used: {problem}")
             return listing
+
+    async def describe(self) -> Description | None:
+        """None, with no call to the backend, if the driver does not describe its machines."""
+        with suppress(Exception):  # the call builds the driver again, and reports why it cannot
+            if not self.driver().describes:
+                return None
+        async with self._call("describe") as driver:
+            return await driver.describe()
 
     async def send(self, call: Call) -> None:
         machine = call.name or some([member.name for member in call.members])
@@ -111,8 +135,8 @@ class DriverRunner:
         try:
             with self._tracked(verb, machine):
                 self._require_room(verb)
-                driver = self._current_driver()
-                seconds = driver.list_timeout if verb == "list" else driver.timeout
+                driver = self.driver()
+                seconds = driver.list_timeout if verb in _READS else driver.timeout
                 try:
                     async with asyncio.timeout(seconds) as limit:
                         yield driver
@@ -158,7 +182,7 @@ class DriverRunner:
 
     def _require_room(self, verb: str) -> None:
         resources.require_few_abandoned_threads(self._pool)
-        if verb == "list" or self._verbs[verb] <= resources.MIN_SHARE:
+        if verb in _READS or self._verbs[verb] <= resources.MIN_SHARE:
             return
         hint = "to run more, raise the limits on open files and processes"
         # Pools that read `concurrency` at the same moment were each offered the same room.
@@ -169,19 +193,6 @@ class DriverRunner:
         if held_back and not self._warned_of_share:
             self._warned_of_share = True
             log.warning("concurrency is lowered", pool=self._pool, limit=limit, hint=hint)
-
-    def _current_driver(self) -> Driver[Any]:
-        """Settings are read at each use, so a reloaded config or a rotated secret takes effect."""
-        kind = driver_class(self._section.type)
-        try:
-            settings = self._section.settings(kind.settings_model)
-        except ConfigError:
-            resources.require_descriptors(1)  # a shortage may be why a ${file:...} was not read
-            raise
-        if self._built_from != (kind, settings, self._context):
-            self._drivers.append(kind.build(settings, self._context))
-            self._built_from = (kind, settings, self._context)
-        return self._drivers[-1]
 
     async def _close_drivers(self, keep: int) -> None:
         count = max(0, len(self._drivers) - keep)
