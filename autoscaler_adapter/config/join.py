@@ -1,0 +1,92 @@
+"""A pool's `join` key."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
+
+from autoscaler_adapter.config.document import MIB
+from autoscaler_adapter.config.fields import ConfigPath, Duration, Settings
+from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.core.model.join import JoinMethod, JoinSpec
+from autoscaler_adapter.core.nodes.join.flags import parse_flags
+
+_SERVER = re.compile(
+    r"https://(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9][A-Za-z0-9.-]*)(:(?P<port>[1-9][0-9]{0,4}))?/?"
+)
+_HIGHEST_PORT = 65_535
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_OUR_FLAGS = {"config", "node-name", "server", "token", "token-file"}
+
+
+def _server(text: str) -> str:
+    match = _SERVER.fullmatch(text)
+    if not match or int(match["port"] or 0) > _HIGHEST_PORT:
+        raise ValueError(f"{text!r} is not a server's URL; write it like https://10.0.0.2:6443")
+    return text.rstrip("/")
+
+
+def _shell_text(text: str) -> str:
+    if _NOT_TEXT.search(text):
+        raise ValueError("holds a NUL or bytes that are not UTF-8; a shell script cannot")
+    return text.replace("\r\n", "\n")
+
+
+ShellText = Annotated[str, AfterValidator(_shell_text)]
+ShellTexts = Annotated[tuple[ShellText, ...], Field(max_length=100)]
+
+
+class JoinConfig(Settings):
+    method: JoinMethod
+    server: Annotated[str, AfterValidator(_server)]
+    token_ttl: Annotated[Duration, Field(gt=0)] = Field(default=30 * 60.0, alias="tokenTTL")
+    ca_file: ConfigPath | None = None
+    before: ShellTexts = Field(default=(), repr=False)
+    after: ShellTexts = Field(default=(), repr=False)
+    args: ShellTexts = Field(default=(), repr=False)
+    script: ShellText | None = Field(default=None, repr=False, validate_default=True)
+
+    @field_validator("args")
+    @classmethod
+    def _are_flags(cls, args: tuple[str, ...], info: ValidationInfo) -> object:
+        if info.data.get("method") not in (None, JoinMethod.SCRIPT):
+            for name, _ in parse_flags(args):
+                if name in _OUR_FLAGS:
+                    raise ValueError(f"the adapter sets --{name} itself; remove it")
+        return args
+
+    @field_validator("script")
+    @classmethod
+    def _goes_with_its_method(cls, script: str | None, info: ValidationInfo) -> str | None:
+        method, script = info.data.get("method"), (script or "").lstrip() or None
+        if method is JoinMethod.SCRIPT and not script:
+            raise ValueError("method: script has nothing to run; add the key script")
+        if method not in (None, JoinMethod.SCRIPT) and script:
+            raise ValueError(f"{method} runs no script; use before or after, or method: script")
+        return script
+
+    def spec(self) -> JoinSpec:
+        return JoinSpec(
+            method=self.method,
+            server=self.server,
+            token_ttl=self.token_ttl,
+            ca_file=str(self.ca_file or ""),
+            before=self.before,
+            after=self.after,
+            args=self.args,
+            script=self.script or "",
+        )
+
+
+def read_ca(ca_file: str) -> bytes:
+    """The PEM in `join.caFile`. It is read at each use, so a rotated CA needs no restart."""
+    path = Path(ca_file)
+    try:
+        if not path.is_file():
+            raise AdapterError(f"there is no file {path}", "correct join.caFile")
+        with path.open("rb") as stream:
+            return stream.read(MIB)
+    except OSError as error:
+        cause = f"cannot read {path} ({error.strerror})"
+        raise AdapterError(cause, "let this user read it") from None
