@@ -54,6 +54,8 @@ class Description:
     node: Mapping[str, Any]
     """Keys of the config's `node` section, with sizes as the vendor advertises them."""
     price_per_hour: float | None = None
+    warnings: Sequence[str] = ()
+    """What is left out and why, such as a price that needs another permission."""
 
 
 class Driver(ABC, Generic[SettingsT]):

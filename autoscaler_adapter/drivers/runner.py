@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, cast
 
@@ -55,6 +55,7 @@ class DriverRunner:
         self._built_from: object = None
         self._verbs: Counter[str] = Counter()  # in flight
         self._warned_of_share = False
+        self._warnings: Sequence[str] = ()  # of the last description
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -108,7 +109,14 @@ class DriverRunner:
             if not self.driver().describes:
                 return None
         async with self._call("describe") as driver:
-            return await driver.describe()
+            if (described := await driver.describe()) is None:
+                return None
+            description = sanitize.description(described)
+        for warning in description.warnings:
+            if warning not in self._warnings:
+                log.warning("the description is incomplete", pool=self._pool, cause=warning)
+        self._warnings = description.warnings
+        return description
 
     async def send(self, call: Call) -> None:
         machine = call.name or some([member.name for member in call.members])

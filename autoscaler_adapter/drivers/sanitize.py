@@ -7,7 +7,7 @@ from dataclasses import replace
 from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault
 from autoscaler_adapter.core.model.limits import MAX_NAME_BYTES
 from autoscaler_adapter.core.model.listing import GroupListing, Listed
-from autoscaler_adapter.drivers.contract import DriverError
+from autoscaler_adapter.drivers.contract import Description, DriverError
 from autoscaler_adapter.drivers.resources import shortage_behind
 from autoscaler_adapter.telemetry import redact
 from autoscaler_adapter.util.text import clip
@@ -37,6 +37,10 @@ def group(listed: GroupListing) -> GroupListing:
         problem=clip(redact(listed.problem)),
         warnings=[clip(redact(warning)) for warning in listed.warnings],
     )
+
+
+def description(described: Description) -> Description:
+    return replace(described, warnings=[clip(redact(warning)) for warning in described.warnings])
 
 
 def machines(listed: Sequence[Listed]) -> list[Listed]:
