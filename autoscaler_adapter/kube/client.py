@@ -24,6 +24,11 @@ class KubeError(AdapterError):
         super().__init__(clip(redact(cause), _LONGEST_CAUSE), hint)
         self.status = status
 
+    @property
+    def stops_everything(self) -> bool:
+        """Whether no other request would fare better."""
+        return self.status in (0, 401, 429)
+
 
 class Kube(NamedTuple):
     http: httpx2.AsyncClient  # lightkube's own, since it cannot send a delete's precondition

@@ -5,18 +5,22 @@ and have neither a delete's preconditions nor a watch that notices a frozen serv
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping
 from datetime import datetime
+from functools import lru_cache
 from http import HTTPStatus
 
 import httpx2
 import msgspec
 
+from autoscaler_adapter.core.model.spec import Taint
 from autoscaler_adapter.core.nodes.actions import Delete, NodeAction
-from autoscaler_adapter.core.nodes.node import Node
+from autoscaler_adapter.core.nodes.node import Node, NodeIndex
 from autoscaler_adapter.kube.client import TIMEOUT, Kube, KubeError, explained, refusal
 
 _NODES = "api/v1/nodes"
+_HOSTNAME = "kubernetes.io/hostname"
 _PAGE = 250
 # The server ends each watch after this long, so a silence that is longer means trouble.
 _WATCH_SECONDS = 30
@@ -29,11 +33,19 @@ class _Metadata(msgspec.Struct, rename="camel"):
     resource_version: str = ""
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
+    labels: dict[str, str] = {}
     next_page: str = msgspec.field(default="", name="continue")
+
+
+class _Taint(msgspec.Struct, frozen=True):
+    key: str = ""
+    value: str = ""
+    effect: str = ""
 
 
 class _Spec(msgspec.Struct, frozen=True):
     provider_id: str = msgspec.field(default="", name="providerID")
+    taints: tuple[_Taint, ...] = ()
 
 
 class _Condition(msgspec.Struct):
@@ -43,6 +55,8 @@ class _Condition(msgspec.Struct):
 
 class _Status(msgspec.Struct, frozen=True):
     conditions: list[_Condition] | None = None
+    capacity: dict[str, str] = {}
+    allocatable: dict[str, str] = {}
 
 
 class _Node(msgspec.Struct):
@@ -60,7 +74,17 @@ class _Node(msgspec.Struct):
             created_at=meta.creation_timestamp.timestamp() if meta.creation_timestamp else 0.0,
             terminating=meta.deletion_timestamp is not None,
             version=meta.resource_version,
+            labels=_shared(tuple(item for item in meta.labels.items() if item[0] != _HOSTNAME)),
+            taints=tuple(Taint(t.key, t.value, t.effect) for t in self.spec.taints),
+            capacity=_shared(tuple(self.status.capacity.items())),
+            allocatable=_shared(tuple(self.status.allocatable.items())),
         )
+
+
+@lru_cache(maxsize=256)
+def _shared(items: tuple[tuple[str, str], ...]) -> Mapping[str, str]:
+    """Nodes that are alike share one mapping, and the others at least its strings."""
+    return {sys.intern(key): sys.intern(value) for key, value in items}
 
 
 class _Page(msgspec.Struct):
@@ -84,6 +108,13 @@ class Nodes:
         self.by_name: dict[str, Node] = {}
         self.current = False
         """Whether `by_name` is a complete list that a watch keeps up to date."""
+        self._index: NodeIndex | None = None
+
+    @property
+    def index(self) -> NodeIndex:
+        """Kept until a Node changes. After a heartbeat, only `by_name` has the latest version."""
+        self._index = self._index or NodeIndex(list(self.by_name.values()))
+        return self._index
 
     async def follow(self) -> None:
         """List, then watch, until cancelled or a `KubeError`."""
@@ -135,7 +166,7 @@ class Nodes:
             page = await self._page(query)
             found.update((item.metadata.name, item.parsed()) for item in page.items)
             if not page.metadata.next_page:
-                self.by_name = found
+                self.by_name, self._index = found, None
                 return page.metadata.resource_version
             query["continue"] = page.metadata.next_page
 
@@ -177,6 +208,7 @@ class Nodes:
             if event.type != "DELETED":
                 self.by_name[node.name] = node
             if self.by_name.get(node.name) != before:
+                self._index = None
                 self._changed()
         return node.version
 

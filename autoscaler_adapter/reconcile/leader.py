@@ -24,17 +24,19 @@ class Reconciler:
         self._workers: dict[str, tuple[PoolWorker, asyncio.Task[None]]] = {}
         self.leading = False
         store.on_change(self._wake)
-        self._nodes = None
+        self._kubernetes = None
         if config.kubernetes:
-            from autoscaler_adapter.reconcile.nodes import NodeController
+            from autoscaler_adapter.reconcile.kubernetes import KubernetesLoop
 
-            self._nodes = NodeController(config.kubernetes, store, lambda: self._config.specs, show)
+            self._kubernetes = KubernetesLoop(
+                config.kubernetes, store, lambda: self._config.specs, show
+            )
 
     def configure(self, config: Config) -> None:
         self._config = config
         self._reconfigured.set()
-        if self._nodes:
-            self._nodes.wake()
+        if self._kubernetes:
+            self._kubernetes.wake()
 
     async def run(self) -> None:
         """Until cancelled. Then the driver calls end first, and the lease is freed after."""
@@ -48,8 +50,8 @@ class Reconciler:
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._keep(lease))
                     tasks.create_task(self._supervise(lease, tasks))
-                    if self._nodes:
-                        tasks.create_task(self._nodes.run(lease))
+                    if self._kubernetes:
+                        tasks.create_task(self._kubernetes.run(lease))
             except* LeaseLostError:
                 log.warning("this replica lost the lease", replica=self._replica)
             finally:
@@ -94,7 +96,7 @@ class Reconciler:
                 self._workers[name] = worker, tasks.create_task(worker.run())
             applied = config
             await self._review_abandoned(lease)
-            if not self._nodes:
+            if not self._kubernetes:
                 await self._forget_nodes(lease)
             await wait_for(self._reconfigured, config.reconcile.interval)
 

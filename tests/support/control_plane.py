@@ -89,6 +89,7 @@ class ControlPlane:
             f"--secure-port={self._port}",
             f"--cert-dir={self.ca_path.parent}",
             f"--token-auth-file={tokens}",
+            "--enable-bootstrap-token-auth",
             "--authorization-mode=RBAC",
             f"--service-account-issuer={self.url}",
             f"--service-account-key-file={key}",

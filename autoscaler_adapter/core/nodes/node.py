@@ -1,4 +1,4 @@
-"""The cluster's Node objects, as far as the Node controller needs them."""
+"""The cluster's Node objects, as far as the controllers need them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -7,6 +7,7 @@ from functools import cached_property
 
 from autoscaler_adapter.core.model.machine import Machine
 from autoscaler_adapter.core.model.names import derives, machine_keys, node_keys
+from autoscaler_adapter.core.model.spec import Taint
 from autoscaler_adapter.core.requests.identity import NodeRef
 
 
@@ -19,6 +20,11 @@ class Node:
     created_at: float
     terminating: bool = False
     version: str = field(default="", compare=False)  # every heartbeat changes it
+    # Without kubernetes.io/hostname, so that the Nodes of a pool can share one mapping.
+    labels: Mapping[str, str] = field(default_factory=dict, hash=False)
+    taints: tuple[Taint, ...] = ()
+    capacity: Mapping[str, str] = field(default_factory=dict, hash=False)
+    allocatable: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def ref(self) -> NodeRef:

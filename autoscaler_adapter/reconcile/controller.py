@@ -1,0 +1,49 @@
+"""What the controllers for Kubernetes have in common. `kubernetes` runs them."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from autoscaler_adapter.core.model.errors import UnavailableError
+from autoscaler_adapter.core.model.pool import Decision
+from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.nodes.node import NodeIndex
+from autoscaler_adapter.kube.client import Kube, KubeError
+from autoscaler_adapter.kube.nodes import Nodes
+from autoscaler_adapter.reconcile.worker import ACTOR
+from autoscaler_adapter.store import Lease, LeaseLostError, Store
+
+
+@dataclass(frozen=True, slots=True)
+class Round:
+    """What a controller works with. A round begins only while the list of Nodes is current."""
+
+    store: Store
+    specs: Mapping[str, PoolSpec]
+    kube: Kube
+    nodes: Nodes
+    lease: Lease
+
+    @property
+    def index(self) -> NodeIndex:
+        return self.nodes.index
+
+    async def write(self, pool: str, decision: Decision) -> bool:
+        """False if it was not stored. A later round then finds the same work."""
+        with suppress(UnavailableError, LeaseLostError):
+            await self.store.write(pool, decision, actor=ACTOR, fence=self.lease)
+            return True
+        return False
+
+
+class Controller(ABC):
+    error: KubeError | None = None
+    """A refusal that it keeps retrying, which is shown as `KubernetesUnavailable`."""
+    due_at: float = math.inf
+    """When it needs a round even if nothing changes, in monotonic time."""
+
+    @abstractmethod
+    async def reconcile(self, context: Round) -> None:
+        """If it raises a `KubeError`, every controller waits for a new connection."""

@@ -1,0 +1,98 @@
+"""The leader's loop for Kubernetes: one watch on Nodes, and rounds in which each controller runs.
+
+Importing it loads lightkube.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from typing import cast
+
+from autoscaler_adapter.config import KubernetesConfig
+from autoscaler_adapter.core.model.conditions import Condition, ConditionType, Show
+from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.kube.client import Kube, KubeError, connect
+from autoscaler_adapter.kube.nodes import Nodes
+from autoscaler_adapter.reconcile.controller import Controller, Round
+from autoscaler_adapter.reconcile.nodes import NodeController
+from autoscaler_adapter.reconcile.registration import RegistrationController
+from autoscaler_adapter.reconcile.waiting import wait_for
+from autoscaler_adapter.store import Lease, LeaseLostError, Store
+from autoscaler_adapter.telemetry import log
+from autoscaler_adapter.util.backoff import Backoff
+
+_RECONNECT = Backoff(first=1, longest=30)
+_IDLE_ROUND = 30.0  # for what falls due by time alone
+_LEAST_REST = 0.2
+
+_CRASHED = AdapterError("the Node controller crashed", "see the log, and report it as a bug")
+
+
+class KubernetesLoop:
+    def __init__(
+        self,
+        access: KubernetesConfig,
+        store: Store,
+        specs: Callable[[], Mapping[str, PoolSpec]],
+        show: Show,
+    ) -> None:
+        self._access, self._store, self._specs, self._show = access, store, specs, show
+        self._controllers: list[Controller] = [NodeController(), RegistrationController()]
+        self._woken = asyncio.Event()
+        self._outages = 0
+        self._shown: list[Condition] = []
+        store.on_change(lambda _: self.wake())
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def run(self, lease: Lease) -> None:
+        """Until cancelled. Whatever goes wrong here stops nothing else."""
+        try:
+            while lease.remaining:
+                try:
+                    # Connect again after each failure, since the kubeconfig may have changed.
+                    async with connect(self._access) as kube, asyncio.TaskGroup() as tasks:
+                        nodes = Nodes(kube, self.wake)
+                        tasks.create_task(nodes.follow())
+                        tasks.create_task(self._rounds(kube, nodes, lease))
+                except* KubeError as errors:
+                    self._report(cast(KubeError, errors.exceptions[0]))
+                except* LeaseLostError:
+                    pass
+                except* Exception:
+                    log.exception("the Node controller crashed, and will be restarted")
+                    self._report(_CRASHED)
+                self._outages += 1
+                await asyncio.sleep(_RECONNECT.delay(self._outages))
+        finally:
+            self._shown = []
+            self._show(())
+
+    async def _rounds(self, kube: Kube, nodes: Nodes, lease: Lease) -> None:
+        while True:
+            began, due_at = time.thread_time(), time.monotonic() + _IDLE_ROUND
+            if nodes.current:
+                for controller in self._controllers:
+                    await controller.reconcile(
+                        Round(self._store, self._specs(), kube, nodes, lease)
+                    )
+                    due_at = min(due_at, controller.due_at)
+                self._outages = 0
+                self._report(next((c.error for c in self._controllers if c.error), None))
+            # However busy the cluster is, these rounds take a small share of a core.
+            await asyncio.sleep(min(_LEAST_REST + 10 * (time.thread_time() - began), 5))
+            await wait_for(self._woken, due_at - time.monotonic())
+
+    def _report(self, error: AdapterError | None) -> None:
+        kind = ConditionType.KUBERNETES_UNAVAILABLE
+        shown = [kind.because(error.cause, error.hint)] if error else []
+        if shown == self._shown:
+            return
+        self._shown = shown
+        self._show(shown)
+        if error:
+            log.warning("the Node controller is failing", cause=error)
+        else:
+            log.info("the Node controller works again")
