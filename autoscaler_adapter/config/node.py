@@ -1,21 +1,30 @@
-"""A pool's `node` key, and the template that the autoscaler gets from it."""
+"""A pool's `node` key. A driver's description has the same keys."""
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from autoscaler_adapter.config.fields import LabelKey, LabelValue, Name, Settings
-from autoscaler_adapter.core.model.spec import Taint, Template
+from autoscaler_adapter.core.model.spec import (
+    ARCH_LABEL,
+    CPU,
+    DEFAULT_PODS,
+    GPU,
+    MEMORY,
+    PODS,
+    STORAGE,
+    NodeSpec,
+    Taint,
+    Template,
+)
 from autoscaler_adapter.util.quantity import format_quantity, parse_quantity
 
-_GPU = "nvidia.com/gpu"
-_ARCH_LABEL = "kubernetes.io/arch"
-_KEY_OF_RESOURCE = {
-    "cpu": "cpu",
-    "memory": "memory",
-    "pods": "pods",
-    "ephemeral-storage": "ephemeralStorage",
-    _GPU: "gpu",
+KEY_OF_RESOURCE = {
+    CPU: "cpu",
+    MEMORY: "memory",
+    PODS: "pods",
+    STORAGE: "ephemeralStorage",
+    GPU: "gpu",
 }
 # Past these, a number is a slip of the unit.
 _FEWEST_BYTES = 2**20
@@ -48,8 +57,8 @@ def _not_zero(text: str) -> str:
 
 
 def _other_resource(name: str) -> str:
-    if name in _KEY_OF_RESOURCE:
-        raise ValueError(f"this resource has its own key; set node.{_KEY_OF_RESOURCE[name]}")
+    if name in KEY_OF_RESOURCE:
+        raise ValueError(f"this resource has its own key; set node.{KEY_OF_RESOURCE[name]}")
     return name
 
 
@@ -76,26 +85,44 @@ class TaintConfig(Settings):
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]
 
 
+def _as_mapping(taint: object) -> object:
+    """A taint may be written as kubectl and the kubelet take it."""
+    if not isinstance(taint, str):
+        return taint
+    pair, colon, effect = taint.rpartition(":")
+    if not colon:
+        raise ValueError(f"{taint!r} has no effect; write it like dedicated=ml:NoSchedule")
+    key, _, value = pair.partition("=")
+    return {"key": key, "value": value, "effect": effect}
+
+
+AnyTaint = Annotated[
+    TaintConfig, BeforeValidator(_as_mapping, json_schema_input_type=TaintConfig | str)
+]
+
+
 class NodeConfig(Settings):
     """Quantities are kept in one spelling, so that 0.5 and 500m compare equal."""
 
-    cpu: Annotated[Cores, AfterValidator(_not_zero)]
-    memory: Annotated[Bytes, AfterValidator(_not_zero)]
-    pods: int = Field(default=110, ge=1, le=100_000)
+    cpu: Annotated[Cores, AfterValidator(_not_zero)] | None = None
+    memory: Annotated[Bytes, AfterValidator(_not_zero)] | None = None
+    pods: int = Field(default=DEFAULT_PODS, ge=1, le=100_000)
     ephemeral_storage: Bytes | None = None
     arch: Literal["amd64", "arm64", "arm", "ppc64le", "riscv64", "s390x"] = "amd64"
     gpu: GpuConfig | None = None
     resources: dict[ResourceName, Amount] = Field(default={}, max_length=100)
     reserved: ReservedConfig | None = None
     labels: dict[LabelKey, LabelValue] = Field(default={}, max_length=500)
-    taints: tuple[TaintConfig, ...] = Field(default=(), max_length=100)
+    taints: tuple[AnyTaint, ...] = Field(default=(), max_length=100)
+    learn: bool = Field(default=True, exclude_if=bool)  # shown, and passed on, only if off
 
     @field_validator("reserved")
     @classmethod
     def _leaves_room(cls, reserved: ReservedConfig | None, info: ValidationInfo) -> object:
+        described = None in (info.data.get("cpu"), info.data.get("memory"))
         for name, amount in reserved or ():
             # A key that is absent from the data has a problem of its own.
-            if amount is None or name not in info.data:
+            if amount is None or name not in info.data or (described and not info.data[name]):
                 continue
             if parse_quantity(amount) >= parse_quantity(info.data[name] or "0"):
                 key = cls.model_fields[name].alias
@@ -105,8 +132,8 @@ class NodeConfig(Settings):
     @field_validator("labels")
     @classmethod
     def _agrees_with_arch(cls, labels: dict[str, str], info: ValidationInfo) -> object:
-        if "arch" in info.data and labels.get(_ARCH_LABEL) not in (None, info.data["arch"]):
-            raise ValueError(f"{_ARCH_LABEL} differs from node.arch; set node.arch alone")
+        if "arch" in info.data and labels.get(ARCH_LABEL) not in (None, info.data["arch"]):
+            raise ValueError(f"{ARCH_LABEL} differs from node.arch; set node.arch alone")
         return labels
 
     @field_validator("taints")
@@ -116,28 +143,24 @@ class NodeConfig(Settings):
             raise ValueError("two taints have the same key and effect; keep one of the two")
         return taints
 
-    def template(self, gpu_label: str) -> Template:
-        capacity = {"cpu": self.cpu, "memory": self.memory, "pods": str(self.pods)}
-        labels = {"kubernetes.io/os": "linux", _ARCH_LABEL: self.arch}
-        if self.ephemeral_storage:
-            capacity["ephemeral-storage"] = self.ephemeral_storage
-        if self.gpu:
-            capacity[_GPU] = str(self.gpu.count)
-            labels[gpu_label] = self.gpu.type
-        capacity |= self.resources
-
-        allocatable = dict(capacity)
-        for name, amount in self.reserved or ():
-            if amount is not None:
-                resource = name.replace("_", "-")
-                left = parse_quantity(capacity[resource]) - parse_quantity(amount)
-                allocatable[resource] = format_quantity(left, in_bytes=name != "cpu")
-
-        return Template(
-            capacity=capacity,
-            allocatable=allocatable,
-            labels=labels | self.labels,
+    def spec(self) -> NodeSpec:
+        """Without the defaults, so that a description can fill in what was left out."""
+        given = self.model_fields_set
+        capacity = {
+            CPU: self.cpu,
+            MEMORY: self.memory,
+            PODS: str(self.pods) if "pods" in given else None,
+            STORAGE: self.ephemeral_storage,
+            GPU: str(self.gpu.count) if self.gpu else None,
+        }
+        return NodeSpec(
+            capacity={name: size for name, size in capacity.items() if size} | self.resources,
+            reserved={name.replace("_", "-"): size for name, size in self.reserved or () if size},
+            labels=self.labels,
             taints=tuple(Taint(taint.key, taint.value, taint.effect) for taint in self.taints),
-            arch=self.arch,
+            arch=self.arch if "arch" in given else self.labels.get(ARCH_LABEL, ""),
             gpu_type=self.gpu.type if self.gpu else "",
         )
+
+    def template(self, gpu_label: str) -> Template:
+        return self.spec().template(gpu_label)

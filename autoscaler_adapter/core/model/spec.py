@@ -2,6 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
+
+from autoscaler_adapter.core.model.join import JoinSpec
+from autoscaler_adapter.util.quantity import format_quantity, parse_quantity
+
+CPU, MEMORY, STORAGE, PODS, GPU = "cpu", "memory", "ephemeral-storage", "pods", "nvidia.com/gpu"
+OS_LABEL, ARCH_LABEL = "kubernetes.io/os", "kubernetes.io/arch"
+DEFAULT_GPU_LABEL = "nvidia.com/gpu.product"
+DEFAULT_ARCH, DEFAULT_PODS = "amd64", 110
 
 
 @dataclass(frozen=True, slots=True)
@@ -9,6 +18,9 @@ class Taint:
     key: str
     value: str
     effect: str
+
+    def __str__(self) -> str:
+        return f"{self.key}{'=' if self.value else ''}{self.value}:{self.effect}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,8 +31,60 @@ class Template:
     allocatable: Mapping[str, str] = field(default_factory=dict)
     labels: Mapping[str, str] = field(default_factory=dict)
     taints: tuple[Taint, ...] = ()
-    arch: str = "amd64"
+    arch: str = DEFAULT_ARCH
     gpu_type: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class NodeSpec:
+    """What the config, or a driver's description, says of a new machine. It may be partial."""
+
+    capacity: Mapping[str, str] = field(default_factory=dict)
+    reserved: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    taints: tuple[Taint, ...] = ()
+    arch: str = ""
+    gpu_type: str = ""
+
+    @property
+    def sized(self) -> bool:
+        return CPU in self.capacity and MEMORY in self.capacity
+
+    def over(self, base: "NodeSpec") -> "NodeSpec":
+        """`base`, with each value that is said here in place of its own."""
+        taints = {(taint.key, taint.effect): taint for taint in (*base.taints, *self.taints)}
+        return NodeSpec(
+            capacity={**base.capacity, **self.capacity},
+            reserved={**base.reserved, **self.reserved},
+            labels={**base.labels, **self.labels},
+            taints=tuple(taints.values()),
+            arch=self.arch or base.arch,
+            gpu_type=self.gpu_type or base.gpu_type,
+        )
+
+    def all_labels(self, gpu_label: str) -> dict[str, str]:
+        """With those that `arch` and `gpu_type` stand for."""
+        implied = {ARCH_LABEL: self.arch, gpu_label: self.gpu_type}
+        return {key: value for key, value in implied.items() if value} | dict(self.labels)
+
+    def template(self, gpu_label: str) -> Template:
+        """With the kubelet's defaults for what is unsaid, and its arithmetic."""
+        node = self.over(_KUBELET_DEFAULTS)
+        left = {name: parse_quantity(amount) for name, amount in node.capacity.items()}
+        for name in left.keys() & node.reserved.keys():
+            left[name] -= parse_quantity(node.reserved[name])
+        if MEMORY in left:
+            left[MEMORY] -= sum(left[name] for name in left if name.startswith("hugepages-"))
+        allocatable = dict(node.capacity)
+        for name in left.keys() & {CPU, MEMORY, STORAGE}:
+            allocatable[name] = format_quantity(max(left[name], Fraction()), in_bytes=name != CPU)
+        labels = node.all_labels(gpu_label)
+        return Template(node.capacity, allocatable, labels, node.taints, node.arch, node.gpu_type)
+
+
+_KUBELET_DEFAULTS = NodeSpec(
+    {PODS: str(DEFAULT_PODS)}, labels={OS_LABEL: "linux"}, arch=DEFAULT_ARCH
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,3 +121,8 @@ class PoolSpec:
     template: Template = field(default_factory=Template)
     price_per_hour: float | None = None
     options: Options | None = None
+    join: JoinSpec | None = None
+    node: NodeSpec = field(default_factory=NodeSpec)
+    learn: bool = True
+    gpu_label: str = DEFAULT_GPU_LABEL
+    launch_hash: str = ""  # of the launch settings; empty in a command that loads no driver

@@ -1,0 +1,37 @@
+"""What is stored about a pool's template: the driver's description, and what Nodes have shown."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from autoscaler_adapter.core.model.errors import Fault
+from autoscaler_adapter.core.model.spec import NodeSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Described:
+    """A valid description, with sizes as the vendor advertises them."""
+
+    node: NodeSpec
+    price_per_hour: float | None = None
+    settings: str = ""  # the hash of those that it was made for
+
+
+@dataclass(frozen=True, slots=True)
+class Learned:
+    """What the pool's Ready Nodes had when they were last seen."""
+
+    capacity: Mapping[str, str] = field(default_factory=dict)
+    allocatable: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    varied: tuple[str, ...] = ()  # topology labels that have differed between Nodes
+    absent: tuple[str, ...] = ()  # described topology labels that no Node got
+    lacking: tuple[str, ...] = ()  # what was declared, and no Node has
+
+
+@dataclass(frozen=True, slots=True)
+class TemplateStatus:
+    described: Described | None = None  # the last good one
+    error: Fault | None = None  # why the latest attempt gave none
+    settings: str = ""  # the hash of those that `since` and `learned` are for
+    since: float = 0.0  # a machine that was recorded earlier may be of another size
+    learned: Learned | None = None
