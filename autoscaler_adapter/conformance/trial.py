@@ -23,6 +23,7 @@ from autoscaler_adapter.drivers.registry import settings_model
 from autoscaler_adapter.drivers.runner import DriverRunner
 from autoscaler_adapter.reconcile.memory import MemoryStore
 from autoscaler_adapter.reconcile.sequence import ReconcileSequence
+from autoscaler_adapter.util.backoff import Retry
 
 _PATIENCE = 60.0
 _SLOTS = 100
@@ -91,7 +92,10 @@ class Trial:
 
     def observe(self) -> None:
         self._loop.run(self._sequence.list(self._driver.list))
-        self._sequence.progress = replace(self._sequence.progress, retries={})
+        progress = self._sequence.progress
+        # The counts stay, since they decide whose turn it is.
+        retries = {key: Retry(retry.failures) for key, retry in progress.retries.items()}
+        self._sequence.progress = replace(progress, retries=retries)
 
     def due(self) -> list[Call]:
         return self._sequence.due_calls(_SLOTS)
