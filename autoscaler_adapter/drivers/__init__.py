@@ -7,6 +7,7 @@ from autoscaler_adapter.config.fields import Address, ConfigPath, Duration, Opaq
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.limits import MAX_RECORDS as MAX_LISTED
 from autoscaler_adapter.core.model.listing import GroupListing, Listed, State
+from autoscaler_adapter.core.nodes.join import Join
 from autoscaler_adapter.drivers.contract import (
     CreateRequest,
     Description,
@@ -16,8 +17,10 @@ from autoscaler_adapter.drivers.contract import (
     MachineDriver,
     PoolContext,
 )
+from autoscaler_adapter.drivers.placement import Host, place
 from autoscaler_adapter.drivers.process import ProgramResult, run_program
 from autoscaler_adapter.drivers.removal import remove_each
+from autoscaler_adapter.drivers.seed import seed_image
 from autoscaler_adapter.drivers.threads import blocking
 from autoscaler_adapter.telemetry import register_secret
 from autoscaler_adapter.util.quantity import parse_quantity
@@ -35,6 +38,8 @@ __all__ = [
     "Fault",
     "GroupDriver",
     "GroupListing",
+    "Host",
+    "Join",
     "Listed",
     "MachineDriver",
     "Opaque",
@@ -45,7 +50,9 @@ __all__ = [
     "Url",
     "blocking",
     "parse_quantity",
+    "place",
     "register_secret",
     "remove_each",
     "run_program",
+    "seed_image",
 ]

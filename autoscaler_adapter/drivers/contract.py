@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from autoscaler_adapter.config import Settings
 from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault
 from autoscaler_adapter.core.model.listing import GroupListing, Listed
+from autoscaler_adapter.core.nodes.join import Join
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
@@ -45,6 +46,15 @@ class CreateRequest:
     """The machine to create. Fields may be added, each with a default."""
 
     name: str
+    join: Join | None = None
+    """Set if the pool has `join`. A repeated create may bring another token; both work."""
+
+    def user_data(self, own: str = "", provider_id: str = "") -> str:
+        """The driver's `own` user data, and the join if there is one. The result is secret.
+
+        Give `provider_id` if it is known before the machine boots.
+        """
+        return self.join.user_data(own, provider_id) if self.join else own
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +104,9 @@ class Driver(ABC, Generic[SettingsT]):
 class MachineDriver(Driver[SettingsT]):
     """A backend that makes machines under our names. Define `create_from`, or else `create`."""
 
+    passes_user_data: bool = False
+    """Whether `create_from` boots the machine with `request.user_data()`. `join` needs that."""
+
     @abstractmethod
     async def list_machines(self) -> Sequence[Listed]:
         """Every machine of this cluster's pool and no other, as of now. If in doubt, raise."""
@@ -115,6 +128,10 @@ class MachineDriver(Driver[SettingsT]):
 def takes_requests(driver: MachineDriver[Any]) -> bool:
     """Whether a whole request reaches the driver. An override of `create` passes on only a name."""
     return type(driver).create is MachineDriver.create
+
+
+def can_join(driver: Driver[Any]) -> bool:
+    return isinstance(driver, MachineDriver) and driver.passes_user_data and takes_requests(driver)
 
 
 class GroupDriver(Driver[SettingsT]):

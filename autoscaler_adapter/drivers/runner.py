@@ -11,6 +11,7 @@ from autoscaler_adapter.config import Config, ConfigError
 from autoscaler_adapter.core.model.errors import ErrorKind
 from autoscaler_adapter.core.model.listing import Listing, flaw
 from autoscaler_adapter.core.model.replica import RunningCall
+from autoscaler_adapter.core.nodes.join import Join
 from autoscaler_adapter.core.sync.plan import Call, Verb
 from autoscaler_adapter.drivers import resources, sanitize
 from autoscaler_adapter.drivers.contract import (
@@ -21,6 +22,7 @@ from autoscaler_adapter.drivers.contract import (
     GroupDriver,
     MachineDriver,
     PoolContext,
+    can_join,
     takes_requests,
 )
 from autoscaler_adapter.drivers.registry import driver_class
@@ -118,12 +120,16 @@ class DriverRunner:
         self._warnings = description.warnings
         return description
 
-    async def send(self, call: Call) -> None:
+    async def send(self, call: Call, join: Join | None = None) -> None:
+        """`join` goes with a create."""
         machine = call.name or some([member.name for member in call.members])
         async with self._call(call.verb, machine) as driver:
             match driver, call.verb:
+                case _, Verb.CREATE if join and not can_join(driver):
+                    cause = f"the {self._section.type} driver cannot pass user data to a machine"
+                    raise DriverError(ErrorKind.INVALID, cause, "take join out of this pool")
                 case MachineDriver(), Verb.CREATE if takes_requests(driver):
-                    await driver.create_from(CreateRequest(name=call.name))
+                    await driver.create_from(CreateRequest(name=call.name, join=join))
                 case MachineDriver(), Verb.CREATE:
                     await driver.create(call.name)
                 case MachineDriver(), Verb.DELETE:

@@ -11,6 +11,8 @@ import sys
 import time
 from pathlib import Path
 
+DESCRIPTION = {"node": {"cpu": 2, "memory": "4Gi"}, "pricePerHour": 0.05}
+
 
 class ScriptedBackend:
     """With `reuses_ids`, a new machine gets the lowest free id from vm://100 up, and a delete that
@@ -51,6 +53,7 @@ class ScriptedBackend:
         hold: wait until the rule changes, after printing `says` to stderr.
         act: do the work (default: if status is 0).
         stdout, stderr, status: how to end. state: what `create` makes.
+        description: what `describe` prints, if the driver has `describe=True`.
         """
         replace(self.folder / f"{verb}.json", rule)
 
@@ -119,6 +122,8 @@ def main(verb, request):
     if rule.get("act", not rule.get("status")):
         if verb == "list":
             output = json.dumps({"machines": listing(folder)})
+        elif verb == "describe":
+            output = json.dumps(rule.get("description", DESCRIPTION))
         elif verb == "delete":
             delete(folder, request)
         elif not (folder / "machines" / request["name"]).exists():

@@ -1,4 +1,4 @@
-"""Any backend, through a program that answers `list`, `create` and `delete`."""
+"""Any backend, through a program that answers `list`, `create`, `delete` and maybe `describe`."""
 
 import json
 import signal
@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 from autoscaler_adapter.drivers import (
     MAX_LISTED,
     CreateRequest,
+    Description,
     DriverError,
     Duration,
     ErrorKind,
@@ -31,9 +32,12 @@ _KINDS = {kind.value: kind for kind in ErrorKind}
 
 
 class ExecSettings(Settings):
+    launch_keys = ("params",)
+
     command: list[str] = Field(min_length=1)
     params: dict[str, Opaque] = Field(default_factory=dict)
     env: dict[str, str] = Field(default_factory=dict)
+    describe: bool = False
     timeout: Duration = Field(default=15 * 60, gt=0)
     list_timeout: Duration = Field(default=60, gt=0)
     concurrency: int = Field(default=10, ge=1, le=1000)
@@ -60,8 +64,14 @@ class _Listing(BaseModel):
     machines: Annotated[list[_Machine], Field(fail_fast=True, max_length=MAX_LISTED)]
 
 
+class _Description(BaseModel):
+    node: dict[str, Any]
+    price_per_hour: float | None = Field(default=None, alias="pricePerHour")
+
+
 class ExecDriver(MachineDriver[ExecSettings]):
     settings_model = ExecSettings
+    passes_user_data = True
 
     def __init__(self, settings: ExecSettings, context: PoolContext) -> None:
         super().__init__(settings, context)
@@ -69,11 +79,26 @@ class ExecDriver(MachineDriver[ExecSettings]):
         self.list_timeout = settings.list_timeout
         self.concurrency = settings.concurrency
 
+    @property
+    def describes(self) -> bool:
+        return self.settings.describe
+
+    async def describe(self) -> Description:
+        return parse_description(await self._run("describe"))
+
     async def list_machines(self) -> Sequence[Listed]:
         return parse_listing(await self._run("list"))
 
     async def create_from(self, request: CreateRequest) -> None:
-        await self._run("create", name=request.name)
+        fields: dict[str, object] = {"name": request.name}
+        if join := request.join:
+            fields["userData"] = request.user_data()
+            fields["join"] = {
+                "server": join.server,
+                "token": join.token,
+                "caCertHash": join.ca_cert_hash,
+            }
+        await self._run("create", **fields)
 
     async def delete(self, name: str, provider_id: str) -> None:
         await self._run("delete", name=name, **({"providerID": provider_id} if provider_id else {}))
@@ -88,15 +113,16 @@ class ExecDriver(MachineDriver[ExecSettings]):
             "node": context.node,
             **fields,
         }
+        answers = verb in ("list", "describe")
         result = await run_program(
             [str(context.config_dir / program) if "/" in program else program, *arguments, verb],
             cwd=context.config_dir,
             env=self.settings.env,
             stdin=json.dumps(request).encode() + b"\n",
-            end_on_overflow=verb == "list",
+            end_on_overflow=answers,
         )
-        if verb == "list" and result.overflowed:
-            raise DriverError(ErrorKind.INVALID, "list printed over 8 MiB", "print fewer fields")
+        if answers and result.overflowed:
+            raise DriverError(ErrorKind.INVALID, f"{verb} printed over 8 MiB", "print fewer fields")
         if result.status != 0:
             raise parse_failure(verb, result)
         return result.stdout
@@ -109,7 +135,7 @@ def parse_listing(output: bytes) -> list[Listed]:
     except (ValidationError, UnicodeError) as error:
         raise DriverError(
             ErrorKind.INVALID,
-            f"list {_describe(output, error)}",
+            f"list {_misprinted(output, error, 'listing')}",
             'it must print one JSON object, {"machines": [{"name", "providerID", "state"}]}, '
             "and log to standard error",
         ) from None
@@ -123,6 +149,19 @@ def parse_listing(output: bytes) -> list[Listed]:
         )
         for machine in listing.machines
     ]
+
+
+def parse_description(output: bytes) -> Description:
+    try:
+        described = _Description.model_validate_json(_text(output))
+    except (ValidationError, UnicodeError) as error:
+        raise DriverError(
+            ErrorKind.INVALID,
+            f"describe {_misprinted(output, error, 'description')}",
+            'it must print one JSON object, {"node": {"cpu", "memory"}, "pricePerHour"}, '
+            "and log to standard error",
+        ) from None
+    return Description(described.node, described.price_per_hour)
 
 
 def parse_failure(verb: str, result: ProgramResult) -> DriverError:
@@ -155,7 +194,7 @@ def _fault(error: _Error | str, fallback: str) -> Fault:
     return Fault(kind, error.message or fallback)
 
 
-def _describe(output: bytes, error: ValidationError | UnicodeError) -> str:
+def _misprinted(output: bytes, error: ValidationError | UnicodeError, wanted: str) -> str:
     """Says where, and quotes nothing: the output may hold secrets that we do not know of."""
     if not output.strip():
         return "printed nothing"
@@ -165,7 +204,7 @@ def _describe(output: bytes, error: ValidationError | UnicodeError) -> str:
     if first["type"] == "too_long":
         return f"printed over {MAX_LISTED} machines, which is the limit"
     place = ".".join(map(str, first["loc"]))
-    return f"printed no listing ({place + ': ' if place else ''}{first['msg']})"
+    return f"printed no {wanted} ({place + ': ' if place else ''}{first['msg']})"
 
 
 DRIVER = ExecDriver

@@ -91,6 +91,8 @@ class _Simulated(Driver[SimulatedSettings]):
 
 
 class SimulatedMachines(_Simulated, MachineDriver[SimulatedSettings]):
+    passes_user_data = True  # to a machine that runs nothing, so that `join` can be tried out
+
     async def list_machines(self) -> Sequence[Listed]:
         if not self._file.exists():
             return []
