@@ -10,7 +10,11 @@ from autoscaler_adapter.config.document import MIB
 from autoscaler_adapter.config.fields import ConfigPath, Duration, Settings
 from autoscaler_adapter.core.model.errors import AdapterError
 from autoscaler_adapter.core.model.join import JoinMethod, JoinSpec
-from autoscaler_adapter.core.nodes.join.flags import parse_flags
+from autoscaler_adapter.core.nodes.join.flags import (
+    KUBEADM_FLAGS,
+    KUBEADM_FLAGS_IN_FILE,
+    parse_flags,
+)
 
 _SERVER = re.compile(
     r"https://(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9][A-Za-z0-9.-]*)(:(?P<port>[1-9][0-9]{0,4}))?/?"
@@ -18,6 +22,7 @@ _SERVER = re.compile(
 _HIGHEST_PORT = 65_535
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _OUR_FLAGS = {"config", "node-name", "server", "token", "token-file"}
+_KUBEADM_FLAGS = sorted([*KUBEADM_FLAGS, *KUBEADM_FLAGS_IN_FILE])
 
 
 def _server(text: str) -> str:
@@ -50,10 +55,18 @@ class JoinConfig(Settings):
     @field_validator("args")
     @classmethod
     def _are_flags(cls, args: tuple[str, ...], info: ValidationInfo) -> object:
-        if info.data.get("method") not in (None, JoinMethod.SCRIPT):
-            for name, _ in parse_flags(args):
-                if name in _OUR_FLAGS:
-                    raise ValueError(f"the adapter sets --{name} itself; remove it")
+        method = info.data.get("method")
+        if method in (None, JoinMethod.SCRIPT):
+            return args
+        for name, _ in parse_flags(args):
+            if name in _OUR_FLAGS:
+                raise ValueError(f"the adapter sets --{name} itself; remove it")
+            if method is JoinMethod.KUBEADM and name not in _KUBEADM_FLAGS:
+                known = ", ".join(f"--{flag}" for flag in _KUBEADM_FLAGS)
+                raise ValueError(
+                    f"kubeadm takes no --{name} beside a config file; use {known}, "
+                    "or write a kubelet's flags to its defaults file in `before`"
+                )
         return args
 
     @field_validator("script")

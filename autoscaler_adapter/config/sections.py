@@ -15,6 +15,7 @@ from autoscaler_adapter.config.fields import (
     Settings,
     split_address,
 )
+from autoscaler_adapter.config.join import JoinConfig
 from autoscaler_adapter.config.node import NodeConfig
 from autoscaler_adapter.config.secrets import URI_PASSWORD
 from autoscaler_adapter.core.model.limits import MAX_POOL_SIZE, MAX_POOLS
@@ -132,10 +133,11 @@ class PoolSection(Settings):
     min: Size = 0
     max: Size
     paused: bool = False
-    node: NodeConfig
+    node: NodeConfig = Field(default_factory=NodeConfig)
     price_per_hour: Annotated[float, Field(ge=0)] | None = None
     options: OptionsConfig | None = None
     timeouts: TimeoutsConfig = Field(default_factory=TimeoutsConfig)
+    join: JoinConfig | None = None
     driver: DriverSection
 
     @field_validator("max")
@@ -154,9 +156,13 @@ class PoolSection(Settings):
             paused=self.paused,
             lost_after=lost_after,
             template=self.node.template(gpu_label),
+            node=self.node.spec(),
+            learn=self.node.learn,
+            gpu_label=gpu_label,
             price_per_hour=self.price_per_hour,
             options=Options(**overrides) if overrides else None,
             timeouts=Timeouts(**dict(self.timeouts)),
+            join=self.join.spec() if self.join else None,
         )
 
 

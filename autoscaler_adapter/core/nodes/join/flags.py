@@ -3,6 +3,13 @@
 import re
 from collections.abc import Iterable
 
+# Beside a config file, `kubeadm join` refuses all flags but a few. Two more go into the file.
+KUBEADM_FLAGS = ("ignore-preflight-errors", "skip-phases", "v")
+KUBEADM_FLAGS_IN_FILE = {
+    "cri-socket": ("nodeRegistration", "criSocket"),
+    "patches": ("patches", "directory"),
+}
+
 _FLAG = re.compile(r"--?(?P<name>[A-Za-z][\w-]*)(=(?P<value>.*))?", re.ASCII | re.DOTALL)
 
 

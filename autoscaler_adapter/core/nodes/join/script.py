@@ -8,11 +8,12 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from shlex import quote
+from typing import Any
 from urllib.parse import urlsplit
 
 from autoscaler_adapter.core.model.join import JoinMethod, JoinSpec
 from autoscaler_adapter.core.model.spec import Taint
-from autoscaler_adapter.core.nodes.join.flags import parse_flags
+from autoscaler_adapter.core.nodes.join.flags import KUBEADM_FLAGS_IN_FILE, parse_flags
 
 _FOLDER = "/var/lib/autoscaler-adapter"
 _FIRST_WITH_V1BETA4 = (1, 31)
@@ -46,7 +47,7 @@ class Registration:
 
     @property
     def taint_flags(self) -> list[str]:
-        return [f"{t.key}{'=' if t.value else ''}{t.value}:{t.effect}" for t in self.taints]
+        return [str(taint) for taint in self.taints]
 
 
 def join_script(spec: JoinSpec, node: Registration) -> str:
@@ -86,17 +87,18 @@ def _kubeadm(spec: JoinSpec, node: Registration) -> Iterator[str]:
     path = f"{_FOLDER}/kubeadm.yaml"
     yield _step("kubeadm join")
     yield _save(path, _json(_join_configuration(spec, node)))
-    yield _command("kubeadm", "join", "--config", path, *spec.args)
+    flags = [f"--{k}={v}" for k, v in parse_flags(spec.args) if k not in KUBEADM_FLAGS_IN_FILE]
+    yield _command("kubeadm", "join", "--config", path, *flags)
 
 
 def _join_configuration(spec: JoinSpec, node: Registration) -> object:
     v1beta4 = node.release >= _FIRST_WITH_V1BETA4
     server = urlsplit(spec.server)
-    flags = {"node-labels": ",".join(node.label_flags), "provider-id": node.provider_id}
-    flags = {name: value for name, value in flags.items() if value}
-    listed = [{"name": name, "value": value} for name, value in flags.items()]
     endpoint = server.netloc if server.port else f"{server.netloc}:{_HTTPS_PORT}"
-    return {
+    kubelet = {"node-labels": ",".join(node.label_flags), "provider-id": node.provider_id}
+    kubelet = {name: value for name, value in kubelet.items() if value}
+    listed = [{"name": name, "value": value} for name, value in kubelet.items()]
+    config: dict[str, Any] = {
         "apiVersion": "kubeadm.k8s.io/v1beta4" if v1beta4 else "kubeadm.k8s.io/v1beta3",
         "kind": "JoinConfiguration",
         "discovery": {
@@ -109,9 +111,14 @@ def _join_configuration(spec: JoinSpec, node: Registration) -> object:
         "nodeRegistration": {
             "name": node.name,
             "taints": [{"key": t.key, "value": t.value, "effect": t.effect} for t in node.taints],
-            "kubeletExtraArgs": listed if v1beta4 else flags,
+            "kubeletExtraArgs": listed if v1beta4 else kubelet,
         },
     }
+    for name, value in parse_flags(spec.args):
+        if name in KUBEADM_FLAGS_IN_FILE:
+            section, key = KUBEADM_FLAGS_IN_FILE[name]
+            config.setdefault(section, {})[key] = value
+    return config
 
 
 def _agent(spec: JoinSpec, node: Registration) -> Iterator[str]:
