@@ -1,13 +1,16 @@
 """Settings that are valid, and still likely to surprise."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from autoscaler_adapter.config.document import Item
+from autoscaler_adapter.config.fields import is_empty
+from autoscaler_adapter.config.join_warnings import join_warnings
 from autoscaler_adapter.config.loader import Config
 from autoscaler_adapter.config.problems import KeyPath, Problem
-from autoscaler_adapter.config.references import variables_in
+from autoscaler_adapter.config.references import Resolver, variables_in
 from autoscaler_adapter.core.model.spec import Options, PoolSpec
+from autoscaler_adapter.core.nodes.join import split_labels
 from autoscaler_adapter.util.duration import format_duration
 from autoscaler_adapter.util.text import some
 
@@ -19,6 +22,8 @@ _OF_EACH_MACHINE = re.compile(
     r"HOST(NAME|TYPE)?|HOME|USER|LOGNAME|E?UID|PATH|(OLD)?PWD|SHELL|SHLVL|TERM|TMPDIR|LANG|RANDOM"
     r"|(NODE|POD)_(NAME|IP)"
 )
+_OTHER_GPUS = {"amd.com/gpu", "gpu.intel.com/xe", "habana.ai/gaudi", "microsoft.com/directx"}
+_OF_JOINING = ("NODE_LABELS", "NODE_TAINTS", "PROVIDER_ID", "JOIN_TOKEN", "JOIN_CA_HASH")
 _USER_DATA = re.compile(r"user_?data|script", re.IGNORECASE)
 
 
@@ -44,19 +49,51 @@ def _of_pools(config: Config) -> Iterator[_Warning]:
     for index, spec in enumerate(config.specs.values()):
         pool = ("pools", index)
         node = config.pools[spec.name].node
-        if spec.min == 0 < spec.max and not node.ephemeral_storage:
+        # Without a size, the driver describes its machines, and may know their disk and price too.
+        if spec.node.sized and spec.min == 0 < spec.max and not node.ephemeral_storage:
             cause = "while the pool is empty, no pod that asks for ephemeral storage can grow it"
             yield (*pool, "node"), cause, "set ephemeralStorage"
-        if not node.gpu and config.gpu_label in node.labels:
-            cause = "the autoscaler holds a Node with the GPU label and no GPU to be unready"
-            yield (*pool, "node", "labels", config.gpu_label), cause, "set gpu, or remove it"
-        if priced and spec.price_per_hour is None:
+        yield from _of_gpu(config, spec, (*pool, "node"))
+        if spec.node.sized and priced and spec.price_per_hour is None:
             cause = f"has no price, so --expander=price cannot compare it with {some(priced)}"
             yield pool, cause, "set pricePerHour on every pool"
         if spec.options:
             yield from _of_options(spec.options, (*pool, "options"))
         yield from _of_timeouts(spec, (*pool, "timeouts", "create"))
         yield from _of_scripts(*config.document.locate((*pool, "driver")))
+        yield from _of_join(config, spec, pool)
+
+
+def _of_gpu(config: Config, spec: PoolSpec, keys: KeyPath) -> Iterator[_Warning]:
+    """Only by the GPU label does the autoscaler know to wait for a new Node's GPUs."""
+    pool, label = config.pools[spec.name], config.gpu_label
+    gpu, declared = pool.node.gpu, pool.node.labels.get(label)
+    late = "so the autoscaler may add more machines while the first one's GPUs start"
+    if not gpu:
+        if declared is not None and spec.node.sized and _OTHER_GPUS.isdisjoint(pool.node.resources):
+            cause = "the autoscaler holds a Node with the GPU label and no GPU to be unready"
+            yield (*keys, "labels", label), cause, "set gpu, or remove it"
+    elif declared not in (None, gpu.type):
+        cause = f"the GPU label differs from gpu.type, which is {gpu.type}"
+        yield (*keys, "labels", label), cause, "give both the value that real Nodes have"
+    elif label not in split_labels({label: gpu.type})[0]:
+        cause = f"a kubelet may not set the GPU label {label}, {late}"
+        yield (*keys, "gpu"), cause, "choose a gpuLabel outside kubernetes.io and k8s.io"
+    elif not (spec.join or config.kubernetes or declared or pool.driver.type == "simulated"):
+        cause = f"nothing here puts the label {label} on a Node as it registers, {late}"
+        hint = "set kubernetes, or add the label to the kubelet's --node-labels and to node.labels"
+        yield (*keys, "gpu"), cause, hint
+
+
+def _of_join(config: Config, spec: PoolSpec, pool: KeyPath) -> Iterator[_Warning]:
+    if not spec.join:
+        return
+    typed = config.document.locate((*pool, "driver"))[0].child("userData")
+    own = Resolver(config.path.parent).resolve(typed, ()) if typed else ""
+    own = own if isinstance(own, str) and not is_empty(own) else ""
+    for keys, cause, hint in join_warnings(spec.join, spec.timeouts, own):
+        yield (*pool, *keys), cause, hint
+    yield from _of_scripts(*config.document.locate((*pool, "join")), _OF_JOINING)
 
 
 def _of_options(options: Options, keys: KeyPath) -> Iterator[_Warning]:
@@ -87,17 +124,21 @@ def _of_timeouts(spec: PoolSpec, keys: KeyPath) -> Iterator[_Warning]:
         yield keys, cause, f"raise {name} above it, or lower timeouts.create"
 
 
-def _of_scripts(item: Item, keys: KeyPath) -> Iterator[_Warning]:
+def _of_scripts(item: Item, keys: KeyPath, shell_names: Container[str] = ()) -> Iterator[_Warning]:
     """`${NAME}` in a script may be meant for the shell that runs it, but it never gets there."""
     if isinstance(item.value, dict):
         for key, child in item.value.items():
-            yield from _of_scripts(child, (*keys, key))
+            yield from _of_scripts(child, (*keys, key), shell_names)
     elif isinstance(item.value, list):
         for index, child in enumerate(item.value):
-            yield from _of_scripts(child, (*keys, index))
+            yield from _of_scripts(child, (*keys, index), shell_names)
     elif len(item.value.split()) > 1 or _USER_DATA.search(str(keys[-1])):
         for name in variables_in(item.value):
             assigned = rf"\b{name}=(?![\"']?\$\{{{name}\}})|\b(for|read( +-\w+)*) +{name}\b"
-            if _OF_EACH_MACHINE.fullmatch(name) or re.search(assigned, item.value):
+            if (
+                name in shell_names
+                or _OF_EACH_MACHINE.fullmatch(name)
+                or re.search(assigned, item.value)
+            ):
                 cause = f"${{{name}}} is filled in from the adapter's environment, not by the shell"
                 yield keys, cause, f"write $${{{name}}} to leave it to the shell"

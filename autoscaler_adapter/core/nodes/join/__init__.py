@@ -17,6 +17,8 @@ from autoscaler_adapter.core.nodes.join.script import Registration, join_script
 
 __all__ = ["Join", "join_for", "split_labels"]
 
+_NO_HASH = "0" * 64
+
 
 @dataclass(frozen=True, slots=True)
 class Join:
@@ -52,17 +54,24 @@ def join_for(
     labels: Mapping[str, str],
     taints: Iterable[Taint],
     token: str,
-    ca: bytes,
+    ca: bytes | None,
     version: str,
 ) -> Join:
-    """`token` is `ID.SECRET`, `ca` is PEM, and `version` is the API server's `gitVersion`."""
+    """`token` is `ID.SECRET`, `ca` is PEM, and `version` is the API server's `gitVersion`.
+
+    A sample for people to read has no `ca`, and pins a hash that no cluster has.
+    """
     # Every command imports `Join`, and few of them need to load the cryptography library.
     from autoscaler_adapter.core.nodes.join.ca import agent_hash, kubeadm_hashes
 
     if not (release := re.match(r"v?(\d+)\.(\d+)", version)):
         hint = "check that `kubernetes` leads to an API server"
         raise AdapterError(f"the cluster gives its version as {version!r}", hint)
-    hashes = (agent_hash(ca),) if spec.method.is_agent else kubeadm_hashes(ca)
+    hashes: tuple[str, ...]
+    if spec.method.is_agent:
+        hashes = (_NO_HASH if ca is None else agent_hash(ca),)
+    else:
+        hashes = (f"sha256:{_NO_HASH}",) if ca is None else kubeadm_hashes(ca)
     registration = Registration(
         name=name,
         labels=split_labels(labels)[0],

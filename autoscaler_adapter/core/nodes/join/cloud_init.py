@@ -11,6 +11,8 @@ from email.parser import HeaderParser
 import yaml
 
 _NAME = "zz-join"  # after `part-001` and `runcmd`
+_PADDING = "\ufeff \t\r\n"  # before `#!`, any of these keeps a script from running
+_FIRST_LINES = ("#!", "#cloud-", "#include", "#part-handler", "## template:")
 
 
 class _Dumper(yaml.SafeDumper):
@@ -21,11 +23,17 @@ class _Dumper(yaml.SafeDumper):
 
 
 def user_data(script: str, own: str) -> str:
-    own = own.lstrip("\ufeff \t\r\n")
+    own = own.lstrip(_PADDING)
     return _multipart(script, own) if own else _cloud_config(script)
 
 
-def is_mime(text: str) -> bool:
+def is_understood(own: str) -> bool:
+    """Every kind of user data but MIME starts with a comment that names it."""
+    own = own.lstrip(_PADDING)
+    return not own or own.startswith(_FIRST_LINES) or _is_mime(own)
+
+
+def _is_mime(text: str) -> bool:
     headers = HeaderParser().parsestr(text)
     return "MIME-Version" in headers or "Content-Type" in headers
 
@@ -40,7 +48,7 @@ def _multipart(script: str, own: str) -> str:
     """Ours is a script part here. A second cloud-config would be merged with the user's."""
     parts = [
         # Cloud-init tells the kind of a text/plain part by its first line.
-        own if is_mime(own) else _part(own, "text/plain"),
+        own if _is_mime(own) else _part(own, "text/plain"),
         f'Content-Disposition: attachment; filename="{_NAME}"\n'
         + _part(script, "text/x-shellscript"),
     ]
