@@ -4,6 +4,7 @@
 config:
   cluster: ""  # required with the first pool
   pools: []
+  # defaults: {}  # merged under each pool
 
 # Executable files beside the config, by name: `command: [./machines.py]` finds one.
 files: {}
@@ -12,14 +13,24 @@ files: {}
 image:
   repository: localhost/autoscaler-adapter
   tag: ""  # the chart's appVersion
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# For every pod. Place them on nodes that no pool scales.
-nodeSelector: {}
+# For every object and pod.
+commonLabels: {}
+
+# For every pod. adapter, autoscaler and mongodb take each of these keys too, and merge theirs over
+# them. Each also takes env, envFrom, volumes, volumeMounts, initContainers and resources.
+nodeSelector: {}  # choose nodes that no pool scales
 tolerations: []
 affinity: {}
+# topologySpreadConstraints: []  # replaces the chart's, which spreads over hosts
 priorityClassName: ""  # the chart makes one
+podLabels: {}
+podAnnotations: {}
+podSecurityContext: {}  # merged over the chart's, which meets the restricted standard
+securityContext: {}  # likewise, for each container
 
 adapter:
   replicas: 2
@@ -38,6 +49,7 @@ autoscaler:
   image:
     repository: registry.k8s.io/autoscaling/cluster-autoscaler
     tag: ""  # the one for the cluster's version
+    digest: ""
   args: {}  # as in {scale-down-unneeded-time: 5m}
   resources:
     requests: {cpu: 100m, memory: 300Mi}
@@ -52,6 +64,7 @@ mongodb:
   image:
     repository: docker.io/library/mongo
     tag: "8.0"
+    digest: ""
   storage:
     size: 5Gi
     className: ""

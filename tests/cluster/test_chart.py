@@ -65,8 +65,8 @@ def installed(request, autoscaler_binary, minor, kube, mongo, database, tmp_path
 
     health = f"127.0.0.1:{free_port()}"
     addresses = {
-        "0.0.0.0:8086": adapter.address,
-        "0.0.0.0:8087": adapter.http_address,
+        "[::]:8086": adapter.address,
+        "[::]:8087": adapter.http_address,
         f"{HOST}:8086": adapter.address.replace("127.0.0.1", HOST),
         "--address=:8085": f"--address={health}",
     }

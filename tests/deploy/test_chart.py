@@ -1,4 +1,4 @@
-"""What the chart renders, and what a real API server makes of it."""
+"""What the chart renders."""
 
 import json
 import os
@@ -8,84 +8,37 @@ import subprocess
 import pytest
 import yaml
 
+from tests.deploy.chart_values import (
+    CUSTOM,
+    DIGEST,
+    EXAMPLES,
+    FULL,
+    JOIN,
+    OWN_SECRETS,
+    POOL,
+    RESTRICTED,
+    SCRIPT,
+)
 from tests.support.adapter import COMMAND, merged
 from tests.support.chart import (
     CHART,
     NAMESPACE,
     RELEASE,
+    WORKLOADS,
     HelmError,
     find,
     helm,
-    install,
     pod,
     render,
     write_files,
 )
-from tests.support.control_plane import ApiError, ControlPlane
 
 GUIDE = (CHART.parents[1] / "docs" / "install.md").read_text()
-SCRIPT = "#!/bin/sh\n\techo '{\"machines\": []}' # <é> {{ .Values }}  \n\n"
-POOL = {"name": "general", "max": 5, "node": {"cpu": 4, "memory": "16Gi"}}
-DRIVER = {"type": "exec", "command": ["./machines.sh"], "env": {"TOKEN": "${TOKEN}"}}
-FULL = {
-    "config": {
-        "cluster": "prod",
-        "pools": [{**POOL, "driver": DRIVER, "timeouts": {"create": "20m", "join": "10m"}}],
-        "reconcile": {"interval": "5s"},
-        "gpuLabel": "example.com/gpu",
-    },
-    "files": {"machines.sh": SCRIPT},
-    "image": {"repository": "registry.example/adapter", "tag": "1", "pullPolicy": "Always"},
-    "imagePullSecrets": [{"name": "pull"}],
-    "nodeSelector": {"role": "system"},
-    "tolerations": [{"key": "system", "operator": "Exists"}],
-    "affinity": {
-        "nodeAffinity": {
-            "requiredDuringSchedulingIgnoredDuringExecution": {
-                "nodeSelectorTerms": [{"matchExpressions": [{"key": "a", "operator": "Exists"}]}]
-            }
-        }
-    },
-    "priorityClassName": "system-cluster-critical",
-    "adapter": {
-        "replicas": 3,
-        "env": [{"name": "ZONE", "value": "a"}],
-        "envFrom": [{"secretRef": {"name": "cloud"}}],
-        "volumes": [{"name": "cloud", "secret": {"secretName": "cloud"}}],
-        "volumeMounts": [{"name": "cloud", "mountPath": "/run/secrets/cloud"}],
-        "podAnnotations": {"a": "b"},
-        "serviceAccountAnnotations": {"a": "b"},
-        "resources": {"limits": {"memory": "1Gi"}},
-    },
-    "autoscaler": {
-        "replicas": 2,
-        "image": {"tag": "v1.36.1"},
-        "args": {"expander": "priority", "cores-total": "0:64", "max-nodes-total": 1000000},
-    },
-    "mongodb": {"credentialsSecret": "mongo", "storage": {"size": "1Gi", "className": "fast"}},
-    "tls": {"source": "certManager"},
-    "podMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
-}
-# Also the quickest to render, with no keys to make.
-OWN_SECRETS = {"tls": {"source": "existing"}, "mongodb": {"uriSecret": "mongo"}}
-EXAMPLES = {"default": {}, "full": FULL, "own-secrets": OWN_SECRETS}
-WORKLOADS = ("Deployment", "StatefulSet")
 
 
 @pytest.fixture(scope="module")
 def rendered():
     return {name: render(values) for name, values in EXAMPLES.items()}
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with ControlPlane(tmp_path_factory.mktemp("cluster"), scheduler=False) as cluster:
-        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
-        for name in (NAMESPACE, "dry"):
-            namespace = {"metadata": {"name": name, "labels": labels}}
-            cluster.request("POST", "/api/v1/namespaces", namespace)
-        install(cluster)
-        yield cluster
 
 
 def autoscaler_flags(manifests):
@@ -101,85 +54,9 @@ def rights(manifests, kind, suffix):
     }
 
 
-def create_strictly(cluster, manifest):
-    """A dry run, under a name that the installed release does not hold."""
-    version, kind = manifest["apiVersion"], manifest["kind"]
-    base = "/api/v1" if version == "v1" else f"/apis/{version}"
-    resources = cluster.request("GET", base)["resources"]
-    resource = next(r for r in resources if r["kind"] == kind and "/" not in r["name"])
-    if resource["namespaced"]:
-        base += "/namespaces/dry"
-    manifest = merged(manifest, {"metadata": {"name": "dry", "namespace": None}})
-    cluster.request(
-        "POST", f"{base}/{resource['name']}?dryRun=All&fieldValidation=Strict", manifest
-    )
-
-
 @pytest.mark.parametrize("example", ["default", "full"])
 def test_the_chart_passes_lint(example):
     assert "0 chart(s) failed" in helm("lint", "--strict", CHART, values=EXAMPLES[example])
-
-
-@pytest.mark.parametrize("example", EXAMPLES)
-def test_the_api_server_takes_every_manifest_strictly_and_every_pod_as_restricted(
-    cluster, rendered, example
-):
-    custom = {"Certificate", "Issuer", "PodMonitor"} if example == "full" else set()
-    for manifest in rendered[example]:
-        if manifest["kind"] not in custom:
-            create_strictly(cluster, manifest)
-        if manifest["kind"] in WORKLOADS:
-            spec = pod(manifest)
-            claims = manifest["spec"].get("volumeClaimTemplates", [])
-            volumes = [{"name": claim["metadata"]["name"], "emptyDir": {}} for claim in claims]
-            spec = {**spec, "volumes": spec["volumes"] + volumes}
-            create_strictly(cluster, {"apiVersion": "v1", "kind": "Pod", "spec": spec})
-
-
-def test_that_validation_refuses_an_unknown_field_and_an_unrestricted_pod(cluster, rendered):
-    deployment = find(rendered["default"], "Deployment")
-    with pytest.raises(ApiError, match="unknown field"):
-        create_strictly(cluster, merged(deployment, {"spec": {"replica": 1}}))
-    spec = merged(pod(deployment), {"securityContext": None})
-    with pytest.raises(ApiError, match="violates PodSecurity"):
-        create_strictly(cluster, {"apiVersion": "v1", "kind": "Pod", "spec": spec})
-
-
-def test_generated_secrets_last_and_pods_restart_only_when_they_must(cluster):
-    secrets_path = f"/api/v1/namespaces/{NAMESPACE}/secrets"
-
-    def state():
-        secrets = cluster.request("GET", f"{secrets_path}?labelSelector=app.kubernetes.io/name")
-        found = {s["metadata"]["name"].removeprefix(RELEASE): s["data"] for s in secrets["items"]}
-        for kind in ("deployments", "statefulsets"):
-            for each in cluster.request("GET", f"/apis/apps/v1/{kind}")["items"]:
-                component = each["metadata"]["labels"]["app.kubernetes.io/component"]
-                found[component] = each["spec"]["template"]
-        return found
-
-    def changed_by_upgrade(values):
-        install(cluster, values)
-        after = state()
-        changed = {name for name in after if after[name] != known[name]}
-        known.update(after)
-        return changed
-
-    known = state()
-    assert set(known) >= {"-mongodb", "-server-tls", "-client-tls"}
-    assert changed_by_upgrade({"config": {"cluster": "prod"}}) == {"adapter"}
-
-    with_pools = {"config": FULL["config"], "files": FULL["files"]}
-    assert changed_by_upgrade(with_pools) == set()
-
-    cluster.request("DELETE", f"{secrets_path}/{RELEASE}-client-tls")
-    assert changed_by_upgrade(with_pools) == {"-server-tls", "-client-tls", "autoscaler"}
-
-    with pytest.raises(HelmError, match=r"was made with mongodb\.members: 3"):
-        install(cluster, {"mongodb": {"members": 1}})
-
-    flags = [f"--namespace={NAMESPACE}"]
-    helm("uninstall", RELEASE, *flags, kubeconfig=cluster.kubeconfig)
-    assert "-mongodb" not in changed_by_upgrade(with_pools)
 
 
 @pytest.mark.parametrize("example", ["default", "full", "guide"])
@@ -215,10 +92,100 @@ def test_with_secrets_of_your_own_each_rendering_is_the_same(rendered):
         assert "Secret" not in {manifest["kind"] for manifest in rendered[example]}
 
 
-def test_nobody_may_read_secrets(rendered):
-    rules = [rule for ms in rendered.values() for m in ms for rule in m.get("rules", [])]
-    assert rules
-    assert not any({"secrets", "*"} & set(rule["resources"]) for rule in rules)
+def test_nobody_may_read_secrets_and_only_join_brings_a_right_to_any(rendered):
+    granted = {
+        (example, manifest["metadata"].get("namespace"), *rule["verbs"])
+        for example, manifests in rendered.items()
+        for manifest in manifests
+        for rule in manifest.get("rules", [])
+        if {"secrets", "*"} & set(rule["resources"])
+    }
+    assert granted == {("custom", "kube-system", "create", "delete")}
+
+
+@pytest.mark.parametrize(
+    ("defaults", "pools", "joins"),
+    [
+        ({}, [{}, {"join": JOIN}], True),
+        ({"join": JOIN}, [{}], True),
+        ({"join": JOIN}, [{"join": None}, {"join": {"tokenTTL": "1h"}}], True),
+        ({"join": JOIN}, [{"join": None}], False),
+        ({"join": JOIN}, [], False),
+    ],
+)
+def test_the_rights_for_tokens_follow_the_defaults(defaults, pools, joins):
+    defaults = {"max": 5, "driver": {"type": "exec", "command": ["true"]}, **defaults}
+    pools = [{"name": f"pool-{n}", **pool} for n, pool in enumerate(pools)]
+    config = {"cluster": "prod", "defaults": defaults, "pools": pools}
+
+    manifests = render({**OWN_SECRETS, "config": config})
+
+    assert any(m["metadata"].get("namespace") == "kube-system" for m in manifests) == joins
+    assert (("certificatesigningrequests", "list") in rights(manifests, "ClusterRole", "")) == joins
+    passed_on = yaml.safe_load(find(manifests, "ConfigMap")["data"]["adapter.yaml"])
+    assert {key: passed_on[key] for key in config} == config
+
+
+@pytest.mark.parametrize(("version", "confined"), [("1.29.9", False), ("v1.30.0-gke.1", True)])
+def test_the_policy_is_left_out_where_the_cluster_would_refuse_it(version, confined):
+    kinds = {manifest["kind"] for manifest in render(CUSTOM, kube_version=version)}
+    assert ("ValidatingAdmissionPolicy" in kinds) == confined
+
+
+def test_common_labels_are_on_everything_but_what_cannot_change(rendered):
+    def fixed(manifests):
+        specs = [manifest["spec"] for manifest in manifests if manifest["kind"] in WORKLOADS]
+        return [(spec["selector"], spec.get("volumeClaimTemplates")) for spec in specs]
+
+    for manifest in rendered["custom"]:
+        assert manifest["metadata"]["labels"].items() >= CUSTOM["commonLabels"].items()
+    assert fixed(rendered["custom"]) == fixed(rendered["default"])
+
+
+@pytest.mark.parametrize(
+    ("component", "kind", "suffix"),
+    [
+        ("adapter", "Deployment", ""),
+        ("autoscaler", "Deployment", "-autoscaler"),
+        ("mongodb", "StatefulSet", "-mongodb"),
+    ],
+)
+def test_a_components_settings_merge_over_those_for_every_pod(rendered, component, kind, suffix):
+    workload, own = find(rendered["custom"], kind, suffix), CUSTOM[component]
+    metadata, spec = workload["spec"]["template"]["metadata"], pod(workload)
+    selector, main = workload["spec"]["selector"], spec["containers"][0]
+
+    labels = {"team": "platform", "ticket": "007", "mesh": "off", "part": component}
+    assert metadata["labels"] == selector["matchLabels"] | labels
+    assert metadata["annotations"].items() > {("scrape", "true"), ("part", component)}
+    assert spec["nodeSelector"] == {"role": "system", "part": component}
+    assert spec.get("tolerations", []) == own.get("tolerations", CUSTOM["tolerations"])
+    assert spec["priorityClassName"] == own.get("priorityClassName", f"{RELEASE}.{NAMESPACE}")
+    assert spec["topologySpreadConstraints"] == [
+        {**CUSTOM["topologySpreadConstraints"][0], "labelSelector": selector}
+    ]
+    assert spec["initContainers"] == own["initContainers"]
+    assert spec["securityContext"] == {
+        "runAsNonRoot": True,
+        "runAsUser": 1001 if component == "mongodb" else 1_000_660_000,
+        "runAsGroup": 999 if component == "mongodb" else 65532,
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    for container in spec["containers"]:
+        assert container["image"].endswith(f"@{DIGEST}")
+        assert container["securityContext"] == {**RESTRICTED, "readOnlyRootFilesystem": False}
+    assert [variable for variable in main["env"] if variable["name"] == "HOME"] == own["env"]
+    assert main["envFrom"] == own["envFrom"]
+    assert (spec["volumes"][-1:], main["volumeMounts"][-1:]) == (
+        own["volumes"],
+        own["volumeMounts"],
+    )
+
+
+@pytest.mark.parametrize("release", ["1st", "prod.eu", "a" * 37])
+def test_a_release_name_that_a_service_cannot_have_is_refused_at_once(release):
+    with pytest.raises(HelmError, match="choose a"):
+        render(OWN_SECRETS, release=release)
 
 
 def test_every_pod_has_the_priority_and_the_placement(rendered):
@@ -302,6 +269,20 @@ def test_your_flags_replace_the_defaults_and_bring_their_rights(rendered):
             "set adapter.replicas to 1",
         ),
         ({"autoscaler": {"args": {"leader-elect": True}}}, "sets --leader-elect itself"),
+        (
+            {
+                "config": {
+                    "cluster": "a",
+                    "defaults": {"driver": {"type": "simulated"}},
+                    "pools": [POOL],
+                }
+            },
+            "set adapter.replicas to 1",
+        ),
+        ({"mongodb": {"podLabels": {"app.kubernetes.io/name": "db"}}}, "finds its pods by"),
+        ({"mongodb": {"storage": {"size": "5GB"}}}, "mongodb.storage.size"),
+        ({"adapter": {"resources": {"limits": {"memory": "1GB"}}}}, "limits.memory"),
+        ({"image": {"digest": "0a" * 32}}, "image.digest"),
         ({"files": {"adapter.yaml": ""}}, "choose another name"),
     ],
 )
@@ -319,4 +300,6 @@ def test_the_guide_lists_exactly_the_values_of_the_schema():
     schema = json.loads((CHART / "values.schema.json").read_text())
     first_cells = re.findall(r"^\| (`.*?) \|", GUIDE.split("\n## Values\n")[1], re.MULTILINE)
     listed = set(re.findall(r"`(.*?)`", " ".join(first_cells)))
+    components = ("adapter", "autoscaler", "mongodb")
+    listed = {name.replace("COMPONENT", each) for name in listed for each in components}
     assert listed == leaves(schema, []) - {"global"}  # which Helm gives to a subchart

@@ -23,6 +23,7 @@ from tests.support.tools import tool
 from tests.support.waiting import until
 
 READY = "the replica set is ready"
+IMAGE_ENV = {"GLIBC_TUNABLES": "glibc.pthread.rseq=0"}  # as in the official mongo:8.0
 QUICK_ELECTIONS = {"electionTimeoutMillis": 2000, "heartbeatIntervalMillis": 500}
 
 
@@ -35,6 +36,9 @@ def moved(text, moves):
 def as_process(container, moves, log, **env):
     words = [moved(word, moves) for word in container["command"] + container["args"]]
     path = [Path(sys.executable).parent, Path(tool("mongod")).parent, os.environ["PATH"]]
+    env = (
+        IMAGE_ENV | {v["name"]: v["value"] for v in container.get("env", ()) if "value" in v} | env
+    )
     return Process(words, log, {"PATH": os.pathsep.join(map(str, path)), **env})
 
 
@@ -45,7 +49,7 @@ class MongoPod:
             "/tmp/keyfile": self.volume / "keyfile",
             "/data/db": self.volume,
             **moves,
-            "0.0.0.0": "127.0.0.1",
+            "--bind_ip_all": "--bind_ip=127.0.0.1",
             "--port=27017": f"--port={port}",
             "127.0.0.1:27017": f"127.0.0.1:{port}",
             '"_id": "adapter",': f'"_id": "adapter", "settings": {QUICK_ELECTIONS},',
@@ -170,7 +174,7 @@ def test_the_autoscalers_liveness_fails_from_a_renewal_until_its_next_start(tmp_
 
     def probe(name):
         request = autoscaler[name]["httpGet"]
-        assert f"0.0.0.0:{request['port']}" in sidecar["args"]
+        assert f"[::]:{request['port']}" in sidecar["args"]
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
             connection.request("GET", request["path"])
             return connection.getresponse().status
@@ -179,7 +183,7 @@ def test_the_autoscalers_liveness_fails_from_a_renewal_until_its_next_start(tmp_
         health = running.enter_context(http.server.HTTPServer(("127.0.0.1", 0), serve_files))
         threading.Thread(target=health.serve_forever, args=[0.01]).start()
         running.callback(health.shutdown)
-        moves = {"/tls": tmp_path, "0.0.0.0:8084": f"127.0.0.1:{port}", "8085": health.server_port}
+        moves = {"/tls": tmp_path, "[::]:8084": f"127.0.0.1:{port}", "8085": health.server_port}
         watcher = as_process(sidecar, moves, tmp_path / "watcher.log").spawn()
         running.callback(watcher.kill)
         watcher.until(lambda: listening(port))

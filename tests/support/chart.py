@@ -12,8 +12,10 @@ import yaml
 from tests.support.tools import tool
 
 CHART = Path(__file__).parents[2] / "deploy" / "chart"
+FIRST_CHART = Path(__file__).parents[1] / "deploy" / "released" / "autoscaler-adapter-0.1.0.tgz"
 RELEASE = "autoscaler-adapter"
 NAMESPACE = "autoscaling"
+WORKLOADS = ("Deployment", "StatefulSet")
 
 
 class HelmError(Exception):
@@ -46,11 +48,11 @@ def render(values=None, *, kube_version="1.34.0", release=RELEASE, namespace=NAM
     return [manifest for manifest in yaml.safe_load_all(text) if manifest]
 
 
-def install(control_plane, values=None, *, release=RELEASE, namespace=NAMESPACE):
+def install(control_plane, values=None, *flags, chart=CHART, namespace=NAMESPACE):
     """Install or upgrade the release, and return its notes. No pod starts."""
-    flags = ["--install", f"--namespace={namespace}", "--create-namespace"]
+    flags = ["--install", f"--namespace={namespace}", "--create-namespace", *flags]
     return helm(
-        "upgrade", release, CHART, *flags, values=values or {}, kubeconfig=control_plane.kubeconfig
+        "upgrade", RELEASE, chart, *flags, values=values or {}, kubeconfig=control_plane.kubeconfig
     )
 
 

@@ -4,6 +4,7 @@ The autoscaler reads them once. The kubelet calls /started after each of its sta
 """
 
 import signal
+import socket
 import sys
 from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -50,5 +51,11 @@ class Probes(BaseHTTPRequestHandler):
 
 
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # a container's first process has no default
-host, port = address.split(":")
-ThreadingHTTPServer((host, int(port)), Probes).serve_forever()
+host, _, port = address.rpartition(":")
+host = host.strip("[]")
+if host == "::" and not socket.has_dualstack_ipv6():
+    host = "0.0.0.0"
+family = socket.AF_INET6 if ":" in host else socket.AF_INET
+server = ThreadingHTTPServer((host, int(port)), Probes, bind_and_activate=False)
+server.socket = socket.create_server((host, int(port)), family=family, dualstack_ipv6=host == "::")
+server.serve_forever()

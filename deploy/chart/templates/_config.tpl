@@ -1,11 +1,28 @@
+{{/* The pools as JSON, each with `defaults` merged under it. */}}
+{{- define "adapter.pools" -}}
+{{- $pools := list -}}
+{{- range .Values.config.pools -}}
+{{- $pool := dict -}}
+{{- include "adapter.overlay" (list $pool $.Values.config.defaults) -}}
+{{- include "adapter.overlay" (list $pool .) -}}
+{{- $pools = append $pools $pool -}}
+{{- end -}}
+{{- toJson $pools -}}
+{{- end }}
+
+{{/* Not empty if a pool has `join`. */}}
+{{- define "adapter.joins" -}}
+{{- range include "adapter.pools" . | fromJsonArray }}{{ if .join }}yes{{ end }}{{ end -}}
+{{- end }}
+
 {{/* The adapter's config file. */}}
 {{- define "adapter.config" -}}
 {{- $config := deepCopy .Values.config -}}
 {{- if and $config.pools (not $config.cluster) -}}
 {{- fail "set config.cluster to a name that no other cluster has: drivers tell this cluster's machines by it" -}}
 {{- end -}}
-{{- range $config.pools -}}
-{{- if and (eq (toString .driver.type) "simulated") (gt (int $.Values.adapter.replicas) 1) -}}
+{{- range include "adapter.pools" . | fromJsonArray -}}
+{{- if and (eq (dig "driver" "type" "" . | toString) "simulated") (gt (int $.Values.adapter.replicas) 1) -}}
 {{- fail (printf "pool %v is simulated, and each replica would see machines of its own; set adapter.replicas to 1" .name) -}}
 {{- end -}}
 {{- end -}}
@@ -19,21 +36,21 @@ mongo:
   database: {{ .Values.mongodb.database | quote }}
 dataDir: /data
 grpc:
-  address: 0.0.0.0:8086
+  address: "[::]:8086"
   tls:
     cert: /tls/tls.crt
     key: /tls/tls.key
     clientCA: /tls/ca.crt
     allowedClients: [cluster-autoscaler]
 http:
-  address: 0.0.0.0:8087
+  address: "[::]:8087"
 kubernetes:
   inCluster: true
 {{ omit $config "cluster" | toYaml }}
 {{- end }}
 
-{{/* Of the keys that values can change, those that the adapter reads only at start. */}}
+{{/* Of the keys that an upgrade can change, those that the adapter reads only at start. */}}
 {{- define "adapter.config.restartChecksum" -}}
 {{- $config := include "adapter.config" . | fromYaml -}}
-{{- list $config.cluster $config.mongo (dig "reconcile" "leaseDuration" "" $config) | toJson | sha256sum -}}
+{{- list $config.cluster $config.mongo $config.grpc.address $config.http (dig "reconcile" "leaseDuration" "" $config) | toJson | sha256sum -}}
 {{- end }}

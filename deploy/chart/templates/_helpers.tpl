@@ -1,13 +1,30 @@
-{{/* Short enough for the longest suffix, and for the labels of a StatefulSet's pods. */}}
+{{/* Fit for a Service, the longest suffix, and the labels of a StatefulSet's pods. */}}
 {{- define "adapter.name" -}}
 {{- $name := .Release.Name -}}
 {{- if gt (len $name) 36 -}}
 {{- fail "the release's name has more than 36 characters; choose a shorter one" -}}
 {{- end -}}
+{{- if and .Release.IsInstall (not (regexMatch "^[a-z][a-z0-9-]*$" $name)) -}}
+{{- fail (printf "Services are named after the release, so %q will not do; choose a name that begins with a letter and has no dot" $name) -}}
+{{- end -}}
 {{- if contains .Chart.Name $name }}{{ $name }}{{ else }}{{ $name }}-adapter{{ end -}}
 {{- end }}
 
-{{/* These three take (list $ COMPONENT). */}}
+{{/* For what has no namespace, or is in another. */}}
+{{- define "adapter.globalName" -}}
+{{ include "adapter.name" . }}.{{ .Release.Namespace }}
+{{- end }}
+
+{{- define "adapter.host" -}}
+{{ include "adapter.name" . }}.{{ .Release.Namespace }}.svc
+{{- end }}
+
+{{/* By version, since `helm template` is told that but not which kinds exist. */}}
+{{- define "adapter.hasAdmissionPolicies" -}}
+{{- if semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}yes{{ end -}}
+{{- end }}
+
+{{/* These two take (list $ COMPONENT). */}}
 {{- define "adapter.selector" -}}
 {{- $root := first . -}}
 app.kubernetes.io/name: autoscaler-adapter
@@ -17,67 +34,39 @@ app.kubernetes.io/component: {{ last . }}
 
 {{- define "adapter.labels" -}}
 {{- $root := first . -}}
-{{ include "adapter.selector" . }}
-app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+{{- $labels := dict "app.kubernetes.io/version" $root.Chart.AppVersion -}}
+{{- include "adapter.overlay" (list $labels $root.Values.commonLabels) -}}
+{{- include "adapter.overlay" (list $labels (include "adapter.selector" . | fromYaml)) -}}
+{{- set $labels "app.kubernetes.io/managed-by" $root.Release.Service | toYaml -}}
 {{- end }}
 
-{{- define "adapter.podSpec" -}}
-{{- $root := first . -}}
-{{- $user := eq (last .) "mongodb" | ternary 999 65532 -}}
-priorityClassName: {{ $root.Values.priorityClassName | default (include "adapter.globalName" $root) | quote }}
-enableServiceLinks: false
-securityContext:
-  runAsNonRoot: true
-  runAsUser: {{ $user }}
-  runAsGroup: {{ $user }}
-  fsGroup: {{ $user }}
-  seccompProfile: {type: RuntimeDefault}
-topologySpreadConstraints:
-  - topologyKey: kubernetes.io/hostname
-    maxSkew: 1
-    whenUnsatisfiable: ScheduleAnyway
-    labelSelector:
-      matchLabels: {{- include "adapter.selector" . | nindent 8 }}
-{{- range $key, $value := pick $root.Values "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
-{{- if $value }}
-{{ $key }}: {{- toYaml $value | nindent 2 }}
-{{- end }}
-{{- end }}
+{{/*
+Takes (list BASE OVER), and changes BASE: mappings merge deeply, null removes a key, and anything
+else replaces it. Helm's own merge functions cannot remove a key.
+*/}}
+{{- define "adapter.overlay" -}}
+{{- $base := first . -}}
+{{- range $key, $value := last . -}}
+{{- if kindIs "invalid" $value -}}
+{{- $_ := unset $base $key -}}
+{{- else if kindIs "map" $value -}}
+{{- if not (kindIs "map" (get $base $key)) }}{{ $_ := set $base $key dict }}{{ end -}}
+{{- include "adapter.overlay" (list (get $base $key) $value) -}}
+{{- else -}}
+{{- $_ := set $base $key $value -}}
+{{- end -}}
+{{- end -}}
 {{- end }}
 
-{{/* For what has no namespace. */}}
-{{- define "adapter.globalName" -}}
-{{ include "adapter.name" . }}.{{ .Release.Namespace }}
-{{- end }}
-
-{{- define "adapter.restricted" -}}
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities: {drop: [ALL]}
+{{/* Takes (list IMAGE TAG), where IMAGE has a repository and perhaps a digest. */}}
+{{- define "adapter.imageName" -}}
+{{- $image := first . -}}
+{{- list (printf "%s:%s" $image.repository (last .)) $image.digest | compact | join "@" | quote -}}
 {{- end }}
 
 {{- define "adapter.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+image: {{ include "adapter.imageName" (list .Values.image (.Values.image.tag | default .Chart.AppVersion)) }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
-{{- end }}
-
-{{/* A container that runs a script of files/ on the adapter's Python. Takes (list $ SCRIPT). */}}
-{{- define "adapter.sidecar" -}}
-{{- $root := first . -}}
-{{ include "adapter.image" $root }}
-command:
-  - python
-  - -uc
-  - | {{- $root.Files.Get (printf "files/%s" (last .)) | trim | nindent 4 }}
-resources:
-  requests: {cpu: 5m, memory: 48Mi}
-{{ include "adapter.restricted" $root }}
-{{- end }}
-
-{{- define "adapter.host" -}}
-{{ include "adapter.name" . }}.{{ .Release.Namespace }}.svc
 {{- end }}
 
 {{- define "adapter.mongodb.members" -}}

@@ -4,6 +4,12 @@ cluster:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch, patch, delete]
+  {{- if include "adapter.joins" . }}
+  # To say that a machine which has not joined is waiting for its certificate.
+  - apiGroups: [certificates.k8s.io]
+    resources: [certificatesigningrequests]
+    verbs: [list]
+  {{- end }}
   # The rest is for `doctor`: the autoscaler's rights, its restarts and its status.
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]

@@ -1,6 +1,20 @@
+{{- define "adapter.env" }}
+- {name: AUTOSCALER_ADAPTER_CONFIG, value: /etc/autoscaler-adapter/adapter.yaml}
+- {name: HOME, value: /data}
+{{- with .Values.mongodb.uriSecret }}
+- name: MONGO_URI
+  valueFrom:
+    secretKeyRef: {name: {{ quote . }}, key: uri}
+{{- else }}
+- name: MONGO_PASSWORD
+  valueFrom:
+    secretKeyRef: {name: {{ include "adapter.mongodb.secret" . | quote }}, key: password}
+{{- end }}
+{{- end }}
 {{- $name := include "adapter.name" . }}
 {{- $labels := include "adapter.labels" (list . "adapter") }}
 {{- $selector := include "adapter.selector" (list . "adapter") }}
+{{- $pod := include "adapter.pod" (list . "adapter") | fromJson }}
 {{- if hasKey .Values.files "adapter.yaml" }}
 {{- fail "files cannot hold adapter.yaml, which is made from config; choose another name" }}
 {{- end }}
@@ -10,6 +24,8 @@ metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- $labels | nindent 4 }}
+  annotations:
+    autoscaler-adapter/secrets: {{ include "adapter.secrets.names" . | quote }}
 data:
   adapter.yaml: | {{- include "adapter.config" . | nindent 4 }}
   {{- range $file, $text := .Values.files }}
@@ -30,14 +46,10 @@ spec:
     matchLabels: {{- $selector | nindent 6 }}
   template:
     metadata:
-      labels: {{- $selector | nindent 8 }}
-      annotations:
-        checksum/restart: {{ include "adapter.config.restartChecksum" . | quote }}
-        {{- with .Values.adapter.podAnnotations }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+      {{- $annotations := dict "checksum/restart" (include "adapter.config.restartChecksum" .) }}
+      {{- include "adapter.pod.metadata" (list $pod $annotations) | nindent 6 }}
     spec:
-      {{- include "adapter.podSpec" (list . "adapter") | nindent 6 }}
+      {{- include "adapter.pod.spec" $pod | nindent 6 }}
       serviceAccountName: {{ $name }}
       # OpenTofu needs this long to end an apply and unlock its state.
       terminationGracePeriodSeconds: 150
@@ -45,24 +57,7 @@ spec:
         - name: adapter
           {{- include "adapter.image" . | nindent 10 }}
           args: [serve]
-          env:
-            - {name: AUTOSCALER_ADAPTER_CONFIG, value: /etc/autoscaler-adapter/adapter.yaml}
-            - {name: HOME, value: /data}
-            {{- with .Values.mongodb.uriSecret }}
-            - name: MONGO_URI
-              valueFrom:
-                secretKeyRef: {name: {{ quote . }}, key: uri}
-            {{- else }}
-            - name: MONGO_PASSWORD
-              valueFrom:
-                secretKeyRef: {name: {{ include "adapter.mongodb.secret" . | quote }}, key: password}
-            {{- end }}
-            {{- with .Values.adapter.env }}
-            {{- toYaml . | nindent 12 }}
-            {{- end }}
-          {{- with .Values.adapter.envFrom }}
-          envFrom: {{- toYaml . | nindent 12 }}
-          {{- end }}
+          {{- include "adapter.pod.container" (list $pod (include "adapter.env" . | fromYamlArray)) | nindent 10 }}
           ports:
             - {name: grpc, containerPort: 8086}
             - {name: http, containerPort: 8087}
@@ -79,15 +74,13 @@ spec:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
-          resources: {{- toYaml .Values.adapter.resources | nindent 12 }}
-          {{- include "adapter.restricted" . | nindent 10 }}
           volumeMounts:
             # Whole folders, since Kubernetes never updates a subPath.
             - {name: config, mountPath: /etc/autoscaler-adapter, readOnly: true}
             - {name: tls, mountPath: /tls, readOnly: true}
             - {name: data, mountPath: /data}
             - {name: tmp, mountPath: /tmp}
-            {{- with .Values.adapter.volumeMounts }}
+            {{- with $pod.volumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
       volumes:
@@ -97,7 +90,7 @@ spec:
           secret: {secretName: {{ $name }}-server-tls}
         - {name: data, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
-        {{- with .Values.adapter.volumes }}
+        {{- with $pod.volumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
 ---

@@ -2,6 +2,7 @@
 {{- $name := printf "%s-autoscaler" (include "adapter.name" .) }}
 {{- $labels := include "adapter.labels" (list . "autoscaler") }}
 {{- $selector := include "adapter.selector" (list . "autoscaler") }}
+{{- $pod := include "adapter.pod" (list . "autoscaler") | fromJson }}
 {{- $generated := eq .Values.tls.source "generated" }}
 apiVersion: v1
 kind: ConfigMap
@@ -30,19 +31,18 @@ spec:
     matchLabels: {{- $selector | nindent 6 }}
   template:
     metadata:
-      labels: {{- $selector | nindent 8 }}
-      annotations:
-        cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
-        {{- if $generated }}
-        {{- include "adapter.certificates" . }}
-        checksum/tls: {{ omit .certificates.client "tls.key" | toJson | sha256sum | quote }}
-        {{- end }}
+      {{- $annotations := dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "false" }}
+      {{- if $generated }}
+      {{- include "adapter.certificates" . }}
+      {{- $_ := set $annotations "checksum/tls" (omit .certificates.client "tls.key" | toJson | sha256sum) }}
+      {{- end }}
+      {{- include "adapter.pod.metadata" (list $pod $annotations) | nindent 6 }}
     spec:
-      {{- include "adapter.podSpec" (list . "autoscaler") | nindent 6 }}
+      {{- include "adapter.pod.spec" $pod | nindent 6 }}
       serviceAccountName: {{ $name }}
       containers:
         - name: cluster-autoscaler
-          image: {{ printf "%s:%s" .Values.autoscaler.image.repository (include "adapter.autoscaler.tag" .) | quote }}
+          image: {{ include "adapter.imageName" (list $pod.image (include "adapter.autoscaler.tag" .)) }}
           command: [/cluster-autoscaler]
           args:
             {{- range $flag, $value := include "adapter.autoscaler.flags" . | fromYaml }}
@@ -63,15 +63,17 @@ spec:
             httpGet: {path: /health-check, port: {{ $generated | ternary 8085 8084 }}}
             timeoutSeconds: 10
             failureThreshold: 6
-          resources: {{- toYaml .Values.autoscaler.resources | nindent 12 }}
-          {{- include "adapter.restricted" . | nindent 10 }}
+          {{- include "adapter.pod.container" (list $pod list) | nindent 10 }}
           volumeMounts:
             - {name: config, mountPath: /etc/cluster-autoscaler, readOnly: true}
             - {name: tls, mountPath: /tls, readOnly: true}
+            {{- with $pod.volumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
         {{- if not $generated }}
         - name: watch-certificates
-          {{- include "adapter.sidecar" (list . "watch_certificates.py") | nindent 10 }}
-          args: [/tls, "0.0.0.0:8084", "127.0.0.1:8085"]
+          {{- include "adapter.pod.sidecar" (list . $pod "watch_certificates.py") | nindent 10 }}
+          args: [/tls, "[::]:8084", "127.0.0.1:8085"]
           volumeMounts:
             - {name: tls, mountPath: /tls, readOnly: true}
         {{- end }}
@@ -80,4 +82,7 @@ spec:
           configMap: {name: {{ $name }}}
         - name: tls
           secret: {secretName: {{ include "adapter.name" . }}-client-tls}
+        {{- with $pod.volumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
 {{- end }}

@@ -1,7 +1,13 @@
+{{- define "adapter.mongodb.env" }}
+- {name: HOME, value: /tmp}  # for mongosh
+# The image sets 0, with which mongod 8 refuses to start on Linux 6.19 and later.
+- {name: GLIBC_TUNABLES, value: glibc.pthread.rseq=1}
+{{- end }}
 {{- if not .Values.mongodb.uriSecret }}
 {{- $name := printf "%s-mongodb" (include "adapter.name" .) }}
 {{- $labels := include "adapter.labels" (list . "mongodb") }}
 {{- $selector := include "adapter.selector" (list . "mongodb") }}
+{{- $pod := include "adapter.pod" (list . "mongodb") | fromJson }}
 {{- $secret := include "adapter.mongodb.secret" . }}
 {{- with lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
 {{- $members := dig "metadata" "annotations" "autoscaler-adapter/members" "" . }}
@@ -57,16 +63,15 @@ spec:
     matchLabels: {{- $selector | nindent 6 }}
   template:
     metadata:
-      labels: {{- $selector | nindent 8 }}
-      annotations:
-        cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+      {{- $annotations := dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "false" }}
+      {{- include "adapter.pod.metadata" (list $pod $annotations) | nindent 6 }}
     spec:
-      {{- include "adapter.podSpec" (list . "mongodb") | nindent 6 }}
+      {{- include "adapter.pod.spec" $pod | nindent 6 }}
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 60
       containers:
         - name: mongod
-          image: {{ printf "%s:%s" .Values.mongodb.image.repository .Values.mongodb.image.tag | quote }}
+          image: {{ include "adapter.imageName" (list $pod.image $pod.image.tag) }}
           # mongod refuses a keyfile that its group can read, as a mounted one is.
           command:
             - sh
@@ -77,27 +82,28 @@ spec:
             - --replSet=adapter
             - --keyFile=/tmp/keyfile
             - --dbpath=/data/db
-            - --bind_ip=0.0.0.0
+            - --bind_ip_all
+            - --ipv6
             - --port=27017
             - --nounixsocket
             - --quiet
             - --wiredTigerCacheSizeGB=0.25
             - --oplogSize=512
             - --setParameter=transactionLifetimeLimitSeconds=10
-          env:
-            - {name: HOME, value: /tmp}  # for mongosh
+          {{- include "adapter.pod.container" (list $pod (include "adapter.mongodb.env" . | fromYamlArray)) | nindent 10 }}
           ports:
             - {name: mongodb, containerPort: 27017}
           readinessProbe:
             tcpSocket: {port: mongodb}
-          resources: {{- toYaml .Values.mongodb.resources | nindent 12 }}
-          {{- include "adapter.restricted" . | nindent 10 }}
           volumeMounts:
             - {name: data, mountPath: /data/db}
             - {name: credentials, mountPath: /credentials, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            {{- with $pod.volumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
         - name: initiate
-          {{- include "adapter.sidecar" (list . "initiate_mongodb.py") | nindent 10 }}
+          {{- include "adapter.pod.sidecar" (list . $pod "initiate_mongodb.py") | nindent 10 }}
           args:
             - 127.0.0.1:27017
             - {{ include "adapter.mongodb.members" . }}
@@ -113,6 +119,9 @@ spec:
         - name: credentials
           secret: {secretName: {{ quote $secret }}}
         - {name: tmp, emptyDir: {}}
+        {{- with $pod.volumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
   volumeClaimTemplates:
     - metadata: {name: data}
       spec:

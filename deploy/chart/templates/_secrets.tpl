@@ -1,0 +1,46 @@
+{{/*
+Helm deletes whatever was in the last manifest and is not in this one, whoever has made it since. So
+when the user takes over a Secret that the chart used to generate, it stays in the manifest, as it
+is, until it carries Helm's annotation `keep`. This is the list of such Secrets, as JSON.
+*/}}
+{{- define "adapter.secrets.handedOver" -}}
+{{- $name := include "adapter.name" . -}}
+{{- $namespace := .Release.Namespace -}}
+{{- $tls := list (print $name "-server-tls") (print $name "-client-tls") -}}
+{{- $yours := list .Values.mongodb.uriSecret .Values.mongodb.credentialsSecret -}}
+{{- if eq .Values.tls.source "existing" }}{{ $yours = concat $yours $tls }}{{ end -}}
+
+{{- $ours := lookup "v1" "ConfigMap" $namespace $name | dig "metadata" "annotations" "autoscaler-adapter/secrets" "" | splitList "," -}}
+{{- /* The first chart wrote no such list, but its autoscaler shows where certificates came from. */ -}}
+{{- if lookup "apps/v1" "Deployment" $namespace (print $name "-autoscaler") | dig "spec" "template" "metadata" "annotations" "checksum/tls" "" -}}
+{{- $ours = concat $ours $tls -}}
+{{- end -}}
+
+{{- $found := list -}}
+{{- range $secret := $yours | compact | uniq -}}
+{{- with lookup "v1" "Secret" $namespace $secret -}}
+{{- $annotations := .metadata.annotations | default dict -}}
+{{- $marked := and (has $secret $tls) (eq (get $annotations "meta.helm.sh/release-name") $.Release.Name) -}}
+{{- if and (or $marked (has $secret $ours)) (ne (get $annotations "helm.sh/resource-policy") "keep") -}}
+{{- $found = append $found (dict "name" $secret "type" .type "data" .data) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- toJson $found -}}
+{{- end }}
+
+{{/* The Secrets in this manifest, for the next upgrade to read. */}}
+{{- define "adapter.secrets.names" -}}
+{{- $name := include "adapter.name" . -}}
+{{- $names := list -}}
+{{- if eq .Values.tls.source "generated" -}}
+{{- $names = list (print $name "-server-tls") (print $name "-client-tls") -}}
+{{- end -}}
+{{- if not (or .Values.mongodb.uriSecret .Values.mongodb.credentialsSecret) -}}
+{{- $names = append $names (print $name "-mongodb") -}}
+{{- end -}}
+{{- range include "adapter.secrets.handedOver" . | fromJsonArray -}}
+{{- $names = append $names .name -}}
+{{- end -}}
+{{- join "," $names -}}
+{{- end }}

@@ -1,0 +1,266 @@
+"""What a real API server makes of the chart: installs, upgrades, and the policy for tokens."""
+
+import base64
+import copy
+
+import pytest
+import yaml
+
+from autoscaler_adapter.core.model.join import JoinMethod
+from tests.deploy.chart_values import CUSTOM, EXAMPLES, FULL, OWN_SECRETS
+from tests.support.adapter import merged
+from tests.support.chart import (
+    CHART,
+    FIRST_CHART,
+    NAMESPACE,
+    RELEASE,
+    WORKLOADS,
+    HelmError,
+    find,
+    helm,
+    install,
+    pod,
+    render,
+)
+from tests.support.control_plane import ApiError, ControlPlane
+from tests.support.waiting import until
+
+SYSTEM_SECRETS = "/api/v1/namespaces/kube-system/secrets"
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with ControlPlane(tmp_path_factory.mktemp("cluster"), scheduler=False) as cluster:
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        for name in (NAMESPACE, "dry"):
+            namespace = {"metadata": {"name": name, "labels": labels}}
+            cluster.request("POST", "/api/v1/namespaces", namespace)
+        priority = {"metadata": {"name": f"{RELEASE}.examples"}, "value": 1}
+        cluster.request("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", priority)
+        yield cluster
+
+
+def create_strictly(cluster, manifest):
+    """A dry run, under a name that the installed release does not hold."""
+    version, kind = manifest["apiVersion"], manifest["kind"]
+    base = "/api/v1" if version == "v1" else f"/apis/{version}"
+    resources = cluster.request("GET", base)["resources"]
+    resource = next(r for r in resources if r["kind"] == kind and "/" not in r["name"])
+    if resource["namespaced"]:
+        base += "/namespaces/dry"
+    manifest = merged(manifest, {"metadata": {"name": "dry", "namespace": None}})
+    cluster.request(
+        "POST", f"{base}/{resource['name']}?dryRun=All&fieldValidation=Strict", manifest
+    )
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_the_api_server_takes_every_manifest_strictly_and_every_pod_as_restricted(cluster, example):
+    custom = {"Certificate", "Issuer", "PodMonitor"} if example == "full" else set()
+    for manifest in render(EXAMPLES[example], namespace="examples"):
+        if manifest["kind"] not in custom:
+            create_strictly(cluster, manifest)
+        if manifest["kind"] in WORKLOADS:
+            spec = pod(manifest)
+            claims = manifest["spec"].get("volumeClaimTemplates", [])
+            volumes = [{"name": claim["metadata"]["name"], "emptyDir": {}} for claim in claims]
+            spec = {**spec, "volumes": spec["volumes"] + volumes}
+            create_strictly(cluster, {"apiVersion": "v1", "kind": "Pod", "spec": spec})
+
+
+def test_that_validation_refuses_an_unknown_field_and_an_unrestricted_pod(cluster):
+    deployment = find(render(OWN_SECRETS, namespace="examples"), "Deployment")
+    with pytest.raises(ApiError, match="unknown field"):
+        create_strictly(cluster, merged(deployment, {"spec": {"replica": 1}}))
+    spec = merged(pod(deployment), {"securityContext": None})
+    with pytest.raises(ApiError, match="violates PodSecurity"):
+        create_strictly(cluster, {"apiVersion": "v1", "kind": "Pod", "spec": spec})
+
+
+def test_generated_secrets_last_and_pods_restart_only_when_they_must(cluster):
+    secrets_path = f"/api/v1/namespaces/{NAMESPACE}/secrets"
+
+    def state():
+        secrets = cluster.request("GET", f"{secrets_path}?labelSelector=app.kubernetes.io/name")
+        found = {s["metadata"]["name"].removeprefix(RELEASE): s["data"] for s in secrets["items"]}
+        for kind in ("deployments", "statefulsets"):
+            for each in cluster.request("GET", f"/apis/apps/v1/namespaces/{NAMESPACE}/{kind}")[
+                "items"
+            ]:
+                component = each["metadata"]["labels"]["app.kubernetes.io/component"]
+                found[component] = each["spec"]["template"]
+        return found
+
+    def changed_by_upgrade(values):
+        install(cluster, values)
+        after = state()
+        changed = {name for name in after if after[name] != known[name]}
+        known.update(after)
+        return changed
+
+    install(cluster)
+    known = state()
+    assert set(known) >= {"-mongodb", "-server-tls", "-client-tls"}
+    assert changed_by_upgrade({"config": {"cluster": "prod"}}) == {"adapter"}
+
+    with_pools = {"config": FULL["config"], "files": FULL["files"]}
+    assert changed_by_upgrade(with_pools) == set()
+
+    cluster.request("DELETE", f"{secrets_path}/{RELEASE}-client-tls")
+    assert changed_by_upgrade(with_pools) == {"-server-tls", "-client-tls", "autoscaler"}
+
+    with pytest.raises(HelmError, match=r"was made with mongodb\.members: 3"):
+        install(cluster, {"mongodb": {"members": 1}})
+
+    flags = [f"--namespace={NAMESPACE}"]
+    helm("uninstall", RELEASE, *flags, kubeconfig=cluster.kubeconfig)
+    assert "-mongodb" not in changed_by_upgrade(with_pools)
+
+
+def secrets_in(cluster, namespace):
+    path = f"/api/v1/namespaces/{namespace}/secrets?fieldSelector=type!=helm.sh/release.v1"
+    return {
+        each["metadata"]["name"]: each["data"] for each in cluster.request("GET", path)["items"]
+    }
+
+
+def test_a_release_of_the_first_chart_upgrades_with_its_values_and_keeps_its_secrets(cluster):
+    values = merged(FULL, {"tls": None, "podMonitor": None, "mongodb": {"credentialsSecret": None}})
+    install(cluster, values, chart=FIRST_CHART, namespace="first")
+    before = secrets_in(cluster, "first")
+    path = f"/apis/apps/v1/namespaces/first/deployments/{RELEASE}"
+    was = cluster.request("GET", path)["spec"]["template"]
+
+    install(cluster, None, "--reuse-values", namespace="first")  # without the new values.yaml
+
+    now = cluster.request("GET", path)["spec"]["template"]
+    assert now["spec"] == was["spec"]
+    assert now["metadata"] != was["metadata"]  # the pods restart, for their new addresses
+    assert len(before) == 3
+    assert secrets_in(cluster, "first") == before
+
+
+@pytest.mark.parametrize(
+    ("namespace", "chart", "values"),
+    [("from-first", FIRST_CHART, {}), ("from-this", CHART, {"autoscaler": {"enabled": False}})],
+    ids=["first-chart", "this-chart"],
+)
+def test_secrets_that_the_user_takes_over_stay(cluster, namespace, chart, values):
+    path = f"/api/v1/namespaces/{namespace}/secrets"
+    server, client, mongodb = (
+        f"{RELEASE}-{end}" for end in ("server-tls", "client-tls", "mongodb")
+    )
+
+    def data(text):
+        return dict.fromkeys(["tls.crt", "tls.key", "ca.crt"], base64.b64encode(text).decode())
+
+    def make_anew(name, text):
+        cluster.request("DELETE", f"{path}/{name}")
+        cluster.request("POST", path, {"metadata": {"name": name}, "data": data(text)})
+
+    def upgrade():
+        before = secrets_in(cluster, namespace)
+        own = {"tls": {"source": "existing"}, "mongodb": {"credentialsSecret": mongodb}}
+        install(cluster, values | own, namespace=namespace)
+        assert secrets_in(cluster, namespace) == before
+
+    install(cluster, values, chart=chart, namespace=namespace)
+    cluster.request("PATCH", f"{path}/{server}", {"data": data(b"edited in place")})
+    make_anew(client, b"made anew")
+    if chart == CHART:
+        make_anew(mongodb, b"made anew")
+    upgrade()
+    make_anew(client, b"renewed")
+    upgrade()
+    upgrade()
+
+    flags, kubeconfig = [RELEASE, f"--namespace={namespace}"], cluster.kubeconfig
+    assert "kind: Secret" not in helm("get", "manifest", *flags, kubeconfig=kubeconfig)
+    helm("uninstall", *flags, kubeconfig=kubeconfig)
+    assert set(secrets_in(cluster, namespace)) == {server, client, mongodb}
+
+
+def token(name="abcdef", **changes):
+    secret = {
+        "metadata": {
+            "name": f"bootstrap-token-{name}",
+            "labels": {"app.kubernetes.io/managed-by": "autoscaler-adapter"},
+        },
+        "type": "bootstrap.kubernetes.io/token",
+        "stringData": {
+            "token-id": name,
+            "token-secret": "0" * 16,
+            "expiration": "2000-01-01T00:00:00Z",
+        },
+    }
+    return merged(secret, changes)
+
+
+def refusal(client, method, path, body=None):
+    try:
+        client.request(method, path, body)
+    except ApiError as error:
+        return str(error)
+    return ""
+
+
+@pytest.fixture(scope="module")
+def adapter(cluster):
+    """The API as the adapter of a release with `join` sees it, once the policy is in force."""
+    install(cluster, CUSTOM, namespace="joining")
+    adapter = copy.copy(cluster)
+    kubeconfig = yaml.safe_load(cluster.kubeconfig_for("joining", RELEASE).read_text())
+    adapter._token = kubeconfig["users"][0]["user"]["token"]
+    other = {"metadata": {"name": "other"}}
+    until(
+        lambda: "only bootstrap" in refusal(adapter, "POST", f"{SYSTEM_SECRETS}?dryRun=All", other)
+    )
+    return adapter
+
+
+@pytest.mark.parametrize("method", JoinMethod)
+def test_the_adapter_may_make_and_revoke_the_token_of_each_method(adapter, method):
+    groups = {"auth-extra-groups": ",".join(method.token_groups) or None}
+    path = f"{SYSTEM_SECRETS}/bootstrap-token-abcdef"
+
+    assert refusal(adapter, "POST", SYSTEM_SECRETS, token(stringData=groups)) == ""
+    for read in (path, SYSTEM_SECRETS):
+        assert refusal(adapter, "GET", read).startswith("403")
+    assert refusal(adapter, "DELETE", path) == ""
+    assert refusal(adapter, "DELETE", path).startswith("404")
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"type": "Opaque"}, "only bootstrap tokens"),
+        ({"metadata": {"name": "other"}}, "only bootstrap tokens"),
+        ({"metadata": {"labels": None}}, "have the label"),
+        ({"stringData": None}, "must expire"),
+        ({"stringData": {"expiration": None}}, "must expire"),
+        ({"stringData": {"expiration": ""}}, "must expire"),
+        ({"stringData": {"auth-extra-groups": "system:bootstrappers:other"}}, "no extra group"),
+        (
+            {"stringData": {"auth-extra-groups": f"{JoinMethod.KUBEADM.token_groups[0]},other"}},
+            "no extra group",
+        ),
+    ],
+)
+def test_the_adapter_may_make_no_other_secret(adapter, changes, reason):
+    said = refusal(adapter, "POST", SYSTEM_SECRETS, token("create", **changes))
+    assert said.startswith("403")
+    assert reason in said
+
+
+@pytest.mark.parametrize(
+    "secret",
+    [token("opaque", type="Opaque"), token("admins", metadata={"labels": None})],
+    ids=["no-token", "an-administrators-token"],
+)
+def test_the_adapter_may_delete_no_other_secret_and_others_are_not_held_back(
+    cluster, adapter, secret
+):
+    path = f"{SYSTEM_SECRETS}/{secret['metadata']['name']}"
+    cluster.request("POST", SYSTEM_SECRETS, secret)
+    assert "ValidatingAdmissionPolicy" in refusal(adapter, "DELETE", path)
+    cluster.request("DELETE", path)
