@@ -17,6 +17,9 @@ os.environ.update(
     KUBECONFIG=os.devnull,
 )
 
+# The tests start hundreds of Python processes, and each would compile every library again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 # A shell starts background jobs with SIGINT ignored, and nohup does the same with SIGHUP. Child
 # processes inherit an ignored signal, but not a handler, so tests can still signal their children.
 for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
