@@ -1,10 +1,14 @@
 """What a release stored, every later one must open whole.
 
-Never change what a fixture already holds. A new field gets a default, and a place in the newest.
+Each fixture in `stored/` is a database as one release wrote it, and never changes after that
+release. A new field gets a default, and a value in LATEST. Then run this file with
+WRITE_FIXTURE=1 to write the fixture again.
 """
 
 import dataclasses
+import os
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,16 +18,30 @@ from autoscaler_adapter.core.model.conditions import Condition, ConditionType
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.history import Outcome, Touched
 from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Sighting, Tombstone
-from autoscaler_adapter.core.model.pool import Change, Group, GroupWrite, PoolStatus
-from autoscaler_adapter.core.model.replica import Replica
+from autoscaler_adapter.core.model.pool import Change, Group, GroupWrite, Leaving, PoolStatus
+from autoscaler_adapter.core.model.replica import Replica, RunningCall
 from autoscaler_adapter.store import Store
 from autoscaler_adapter.store.schema.codec import INT, TEXT, Field, Record, one_of
-from autoscaler_adapter.store.schema.pool import SCHEMA_VERSION
 from autoscaler_adapter.util.backoff import Retry
 from tests.support.stored import audited
 
 FIXTURES = Path(__file__).with_name("stored")
 T = 4102444800.5  # in 2100, so that nothing expires
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """What a fixture holds. The first machine and the first tombstone have every field set."""
+
+    file: str
+    machines: tuple[Machine, ...]
+    tombstones: tuple[Tombstone, ...]
+    status: PoolStatus
+    replica: Replica
+
+    def documents(self):
+        return json_util.loads((FIXTURES / self.file).read_text())
+
 
 FULL = Machine(
     name="full",
@@ -69,15 +87,43 @@ STATUS = PoolStatus(
         problem="suspended",
     ),
 )
-CONDITIONS = (
-    Condition(ConditionType("Example"), "a message"),
-    Condition(ConditionType.CONFIG_INVALID, "a cause; in two parts", "a hint; in two parts"),
+REPLICA = Replica(
+    "replica-1", T, T + 1, T + 2, T + 3, (Condition(ConditionType("Example"), "a message"),)
 )
-REPLICA = Replica("replica-1", T, T + 1, T + 2, T + 3, CONDITIONS)
+FIRST = Stored("v1.json", MACHINES, TOMBSTONES, STATUS, REPLICA)
 
-
-def fixture(version):
-    return json_util.loads((FIXTURES / f"v{version}.json").read_text())
+LATEST = Stored(
+    "v1-second-release.json",
+    machines=(
+        replace(
+            FULL,
+            former_names=("earlier",),
+            joined_as="full.example",
+            lost_launches=2,
+            node_ready=False,
+            sighting=Sighting("cloud://other", T + 7, "node-1", ambiguous=True),
+        ),
+        *MACHINES[1:],
+    ),
+    tombstones=(
+        replace(TOMBSTONES[0], joined_as="was.example", former_names=("earlier",)),
+        *TOMBSTONES[1:],
+    ),
+    status=replace(
+        STATUS,
+        group=replace(STATUS.group, surge_since=T + 13),
+        leaving=Leaving("i-leaving", T + 14, "terminating"),
+    ),
+    replica=replace(
+        REPLICA,
+        conditions=(ConditionType.CONFIG_INVALID.because("a cause; two parts", "a hint; too"),),
+        running=True,
+        expiring_certificate="grpc.tls.cert",
+        calls=(RunningCall("general", "create", "full", T + 15),),
+        fingerprints=(("general", "0123abcd"),),
+        configured_at=T + 16,
+    ),
+)
 
 
 @asynccontextmanager
@@ -90,19 +136,15 @@ async def opened(mongo, database):
 
 
 async def write_everything(store):
-    await store.write(
-        "general",
-        lambda *_: Change("observe", "all", MACHINES, TOMBSTONES, STATUS),
-        actor="someone",
-    )
+    everything = Change("observe", "all", LATEST.machines, LATEST.tombstones, LATEST.status)
+    await store.write("general", lambda *_: everything, actor="someone")
     lease = store.lease("replica-1", 15.0)
     assert await lease.acquire()
-    await store.write(
-        "general", lambda *_: Change("pause", "again", status=STATUS), actor="someone", fence=lease
-    )
+    again = Change("pause", "again", status=LATEST.status)
+    await store.write("general", lambda *_: again, actor="someone", fence=lease)
     for _ in range(2):
         await store.write("general", lambda *_: Change("condition", "a note"), actor="someone")
-    await store.report(REPLICA)
+    await store.report(LATEST.replica)
 
 
 def fields(value, path=""):
@@ -124,9 +166,9 @@ def defaulted(value):
     return found
 
 
-@pytest.mark.parametrize("version", range(1, SCHEMA_VERSION + 1))
-async def test_what_a_release_stored_opens_whole(mongo, database, version):
-    for collection, documents in fixture(version).items():
+@pytest.mark.parametrize("stored", [FIRST, LATEST], ids=lambda stored: stored.file)
+async def test_what_a_release_stored_opens_whole(mongo, database, stored):
+    for collection, documents in stored.documents().items():
         database[collection].insert_many(documents)
     database.leases.update_one({}, {"$currentDate": {"renewedAt": True}})
     audited(database, "general")
@@ -135,10 +177,10 @@ async def test_what_a_release_stored_opens_whole(mongo, database, version):
         await store.load()
         pool = store.pool("general")
         assert pool.corruption is None
-        assert set(pool.machines) == set(MACHINES)
-        assert tuple(pool.tombstones.with_name(t.name, T) for t in TOMBSTONES) == TOMBSTONES
-        assert (pool.status, pool.revision, len(pool.stamps)) == (STATUS, 2, 2)
-        assert await store.replicas() == [REPLICA]
+        assert set(pool.machines) == set(stored.machines)
+        assert tuple(pool.tombstones.with_name(t.name, T) for t in TOMBSTONES) == stored.tombstones
+        assert (pool.status, pool.revision, len(pool.stamps)) == (stored.status, 2, 2)
+        assert await store.replicas() == [stored.replica]
         assert await store.leader() == "replica-1"
         first, _, note = await store.history("general")
         assert (first.actor, first.action, first.detail) == ("someone", "observe", "all")
@@ -148,15 +190,17 @@ async def test_what_a_release_stored_opens_whole(mongo, database, version):
 
 
 async def test_the_newest_fixture_has_every_field_that_this_release_writes(mongo, database):
-    assert [
-        name for value in (FULL, TOMBSTONES[0], STATUS, REPLICA) for name in defaulted(value)
-    ] == []
+    full = (LATEST.machines[0], LATEST.tombstones[0], LATEST.status, LATEST.replica)
+    assert [name for value in full for name in defaulted(value)] == []
     async with opened(mongo, database) as store:
         await write_everything(store)
     written = {name: list(database[name].find()) for name in database.list_collection_names()}
-    assert fields(written) == fields(fixture(SCHEMA_VERSION))
-    [replica] = written["replicas"]
-    assert [c["message"] for c in replica["conditions"]] == [c.message for c in CONDITIONS]
+    if os.environ.get("WRITE_FIXTURE"):
+        (FIXTURES / LATEST.file).write_text(json_util.dumps(written, indent=1) + "\n")
+    assert fields(written) == fields(LATEST.documents())
+    assert fields(written) >= fields(FIRST.documents())
+    [[condition]] = (replica["conditions"] for replica in written["replicas"])
+    assert condition["message"] == "a cause; two parts; a hint; too"  # all that 0.1.0 reads
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
