@@ -21,6 +21,9 @@ PACKAGES = {
     "kube-scheduler": ("kubernetes-server", "1.34"),
     "kube-controller-manager": ("kubernetes-server", "1.34"),
     "kubeadm": ("kubernetes-server", "1.34"),
+    "kubectl": ("kubernetes-client", "1.34"),
+    "coredns": ("coredns", "1"),
+    "sshd": ("openssh", "10.5"),
     "actionlint": ("actionlint", "1.7"),
 }
 SERVERS = {"mongod", "etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager"}
