@@ -31,6 +31,7 @@ class Check(StrEnum):
         member._value_, member.severity, member.ahead_of = name, severity, ahead_of
         return member
 
+    TIMED_OUT = "TimedOut", _PROBLEM, Type.MONGO_FAILING
     MONGO_UNAVAILABLE = "MongoUnavailable", _PROBLEM, Type.MONGO_FAILING
     CERTIFICATE_INVALID = "CertificateInvalid", _PROBLEM, Type.AUTOSCALER_SILENT
     AUTOSCALER_DOWN = "AutoscalerDown", _PROBLEM, Type.AUTOSCALER_SILENT
@@ -39,6 +40,7 @@ class Check(StrEnum):
     AUTOSCALER_STALLED = "AutoscalerStalled", _PROBLEM, Type.KUBERNETES_UNAVAILABLE
     AUTOSCALER_UNHEALTHY = "AutoscalerUnhealthy", _PROBLEM, Type.KUBERNETES_UNAVAILABLE
     CREDENTIALS_REFUSED = "CredentialsRefused", _PROBLEM, Type.KUBERNETES_UNAVAILABLE
+    ADAPTER_FORBIDDEN = "AdapterForbidden", _PROBLEM, Type.KUBERNETES_UNAVAILABLE
     CERTIFICATE_EXPIRING = "CertificateExpiring", _PROBLEM, Type.KUBERNETES_UNAVAILABLE
     TEMPLATE_MISMATCH = "TemplateMismatch", _PROBLEM
     AUTOSCALER_BACKOFF = "AutoscalerBackoff", _WARNING

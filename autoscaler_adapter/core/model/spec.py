@@ -126,3 +126,7 @@ class PoolSpec:
     learn: bool = True
     gpu_label: str = DEFAULT_GPU_LABEL
     launch_hash: str = ""  # of the launch settings; empty in a command that loads no driver
+
+    def __post_init__(self) -> None:
+        if self.node != NodeSpec():
+            object.__setattr__(self, "template", self.node.template(self.gpu_label))
