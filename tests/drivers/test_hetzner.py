@@ -1,10 +1,12 @@
 import asyncio
+import itertools
 import re
 import shutil
 import subprocess
 import threading
 import time
 from contextlib import closing, contextmanager
+from email import message_from_string
 from pathlib import Path
 
 import pytest
@@ -13,12 +15,15 @@ from pydantic import ValidationError
 
 from autoscaler_adapter.conformance import Conformance, Rig
 from autoscaler_adapter.conformance.trial import Trial
+from autoscaler_adapter.core.model.join import JoinMethod, JoinSpec
 from autoscaler_adapter.core.model.machine import Phase
-from autoscaler_adapter.drivers import DriverError, ErrorKind, PoolContext, State
+from autoscaler_adapter.core.nodes.join import join_for
+from autoscaler_adapter.drivers import CreateRequest, DriverError, ErrorKind, PoolContext, State
 from autoscaler_adapter.drivers.backends.hetzner import Hetzner, HetznerSettings, project
 from tests.drivers.fakes.clock import Clock
 from tests.drivers.fakes.hetzner import IMAGE, TOKEN, Project, refusal
 from tests.drivers.fakes.http import Reply, serve
+from tests.support.certificates import authority
 
 SETTINGS = {"token": TOKEN, "serverType": "cpx32", "image": IMAGE, "location": "fsn1"}
 SHIPPED_SECONDS_PER_PAGE = project.SECONDS_PER_PAGE
@@ -157,6 +162,8 @@ async def test_a_create_that_its_own_first_attempt_blocks_succeeds(cloud, make_d
         (refusal(401, "token_readonly"), "auth"),
         (refusal(422, "placement_error"), "capacity"),
         (refusal(422, "invalid_input"), "invalid"),
+        (refusal(422, "placement_group_member_limit_reached"), "quota"),
+        (refusal(500, "service_error", "placement group 6 contains already 10 servers"), "quota"),
         (refusal(409, "conflict"), "busy"),
         (refusal(409, "uniqueness_error"), "transient"),
         (refusal(429, "rate_limit_exceeded"), "busy"),
@@ -200,21 +207,18 @@ def test_a_create_that_is_always_put_off_fails_in_time(cloud, monkeypatch, tmp_p
 
 
 def test_the_pages_k3s_example_gives_the_kubelet_the_providerid(tmp_path):
-    """The script runs with nothing on its PATH but a shell and a `curl` that only prints."""
+    """The command runs with nothing on its PATH but `mkdir` and a `curl` that only prints."""
     page = (Path(__file__).parents[2] / "docs/drivers/hetzner.md").read_text()
     config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
-    (tmp_path / "sh").symlink_to(shutil.which("sh"))
-    (tmp_path / "curl").write_text(
-        "#!/bin/sh\n"
-        'case "$*" in\n'
-        "  */hetzner/v1/metadata/instance-id) echo 42;;\n"
-        "  *get.k3s.io) echo 'echo $*';;\n"
-        "esac\n"
-    )
-    (tmp_path / "curl").chmod(0o755)
-    script = config["pools"][0]["driver"]["userData"]
-    printed = subprocess.check_output([tmp_path / "sh", "-c", script], env={"PATH": str(tmp_path)})
-    assert printed.decode().split() == ["agent", "--kubelet-arg=provider-id=hcloud://42"]
+    (tmp_path / "mkdir").symlink_to(shutil.which("mkdir"))
+    curl = tmp_path / "curl"
+    curl.write_text('#!/bin/sh\ncase "$*" in */hetzner/v1/metadata/instance-id) echo 42;; esac\n')
+    curl.chmod(0o755)
+    (command,) = config["pools"][0]["join"]["before"]
+    command = command.replace("/etc/", f"{tmp_path}/etc/")
+    subprocess.run(["/bin/sh", "-ec", command], env={"PATH": str(tmp_path)}, check=True)
+    (written,) = tmp_path.glob("etc/rancher/k3s/config.yaml.d/*.yaml")
+    assert yaml.safe_load(written.read_text()) == {"kubelet-arg+": "provider-id=hcloud://42"}
 
 
 async def test_a_server_that_is_off_or_in_a_new_state_exists(cloud, make_driver):
@@ -311,8 +315,288 @@ async def test_a_pool_with_another_token_shares_nothing(make_driver):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"token": "two\nlines"}, {"userData": "é" * 16385}, {"endpoint": "127.0.0.1"}]
+    ("bad", "words"),
+    [
+        ({"token": "two\nlines"}, "not an API token"),
+        ({"userData": "é" * 16385}, "at most 32 KiB"),
+        ({"endpoint": "127.0.0.1"}, "not a URL"),
+        ({"subnet": "10.0.1.5/24", "networks": ["prod"]}, "not an IP range"),
+        ({"subnet": "10.0.1.0/24"}, "needs its network"),
+        ({"publicIPv4": False, "publicIPv6": False}, "cannot start"),
+        ({"serverLabels": labels("other")}, "reserved"),
+        ({"serverLabels": {"hetzner.cloud/a": "b"}}, "reserved"),
+        ({"serverLabels": {"cost centre": "7"}}, "does not allow the key"),
+        ({"serverLabels": {"team": "r&d"}}, "does not allow the value"),
+    ],
 )
-def test_settings_that_cannot_work_are_refused(bad):
-    with pytest.raises(ValidationError, match=next(iter(bad))):
+def test_settings_that_cannot_work_are_refused(bad, words):
+    with pytest.raises(ValidationError, match=words):
         HetznerSettings.model_validate(SETTINGS | bad)
+
+
+def test_every_key_but_the_way_to_the_api_is_a_launch_setting():
+    keys = {field.alias for field in HetznerSettings.model_fields.values()}
+    assert keys - {"token", "endpoint"} == set(HetznerSettings.launch_keys)
+
+
+# What is ordered
+
+
+async def test_names_become_ids_and_extra_labels_go_beside_ours(cloud, make_driver):
+    driver = make_driver(
+        networks=["prod", "5"],
+        firewalls=["nodes"],
+        placementGroup="spread",
+        publicIPv4=False,
+        publicIPv6=False,
+        serverLabels={"example.com/team": "web", "spot": ""},
+    )
+    await driver.create("a")
+    assert cloud.orders == [
+        {
+            "name": "a",
+            "labels": labels() | {"example.com/team": "web", "spot": ""},
+            "server_type": "cpx32",
+            "image": IMAGE,
+            "location": "fsn1",
+            "networks": [4, 5],
+            "firewalls": [{"firewall": 9}],
+            "placement_group": 6,
+            "public_net": {"enable_ipv4": False, "enable_ipv6": False},
+        }
+    ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"networks": ["typo"]}, "no network 'typo'; see `hcloud network list`"),
+        ({"firewalls": ["typo"]}, "no firewall 'typo'"),
+        ({"placementGroup": "typo"}, "no placement group 'typo'"),
+        ({"networks": ["77"], "subnet": "10.0.1.0/24"}, "no network '77'"),
+        ({"networks": ["prod"], "subnet": "10.0.9.0/24"}, "one of 10.0.0.0/24, 10.0.1.0/24"),
+        ({"image": "os=typo"}, "no available x86 snapshot matches 'os=typo'"),
+    ],
+)
+async def test_a_name_that_the_project_lacks_orders_nothing(cloud, make_driver, settings, words):
+    fault = (await failure(make_driver(**settings).create("a"))).fault
+    assert (fault.kind, words in fault.message) == (ErrorKind.INVALID, True)
+    assert not cloud.servers
+
+
+async def test_a_selector_picks_the_newest_snapshot_that_can_boot(cloud, make_driver, monkeypatch):
+    clock, node = Clock(monkeypatch), {"os": "node", "k8s": "1.34"}
+    cloud.add_snapshot(node)
+    x86, arm = cloud.add_snapshot(node), cloud.add_snapshot(node, architecture="arm")
+    cloud.add_snapshot(node, status="creating")
+    cloud.add_snapshot(node, kind="backup")
+    cloud.add_snapshot(node | {"k8s": "1.35"})
+    driver = make_driver(image="os=node,k8s=1.34")
+    await driver.create("a")
+    await make_driver(image="os=node,k8s=1.34", serverType="cax21").create("b")
+    newer = cloud.add_snapshot(node)
+    clock.skip(project.LOOKUPS_KEPT_FOR)
+    await driver.create("c")
+    assert [order["image"] for order in cloud.orders] == [x86, arm, newer]
+
+
+async def test_a_repeated_create_keeps_its_server_though_the_snapshot_is_gone(cloud, make_driver):
+    cloud.add("a", labels())
+    await make_driver(image="os=gone").create("a")
+    assert not cloud.orders
+
+
+def joining(name):
+    spec = JoinSpec(JoinMethod.KUBEADM, "https://10.0.0.2:6443")
+    facts = {"token": "abcdef.0123456789abcdef", "ca": authority().cert, "version": "v1.34.1"}
+    return CreateRequest(name=name, join=join_for(spec, name=name, labels={}, taints=(), **facts))
+
+
+async def test_the_join_goes_along_with_the_pools_own_user_data(cloud, make_driver):
+    await make_driver(userData="#!/bin/true").create_from(joining("a"))
+    own, join = message_from_string(cloud.orders[0]["user_data"]).get_payload()
+    assert own.get_payload() == "#!/bin/true"
+    assert "abcdef.0123456789abcdef" in join.get_payload()
+
+
+async def test_user_data_that_the_join_makes_too_large_is_refused(cloud, make_driver):
+    request = joining("a")
+    room = 32 * 1024 - len(request.user_data("#")) + 1
+    await make_driver(userData="#" * room).create_from(request)
+    fault = (await failure(make_driver(userData="#" * (room + 1)).create_from(joining("b")))).fault
+    assert (fault.kind, "32769 bytes" in fault.message) == (ErrorKind.INVALID, True)
+    assert len(cloud.orders) == 1
+
+
+# Following a create
+
+
+SUBNET = {"networks": ["storage", "prod"], "subnet": "10.0.1.0/24"}
+PRIVATE = {"networks": ["prod"], "subnet": "10.0.1.0/24", "publicIPv4": False, "publicIPv6": False}
+
+
+async def until(reached):
+    while not reached():
+        await asyncio.sleep(0.005)
+
+
+def polls(cloud):
+    return [request for request in cloud.requests if request.path == "/v1/actions"]
+
+
+async def test_a_server_first_boots_with_an_address_from_its_subnet(cloud, make_driver):
+    await make_driver(**SUBNET).create("a")
+    (server,) = cloud.servers.values()
+    assert cloud.orders[0]["networks"] == [5]
+    assert (server["status"], server["ips_at_boot"][-1]) == ("running", "10.0.1.2")
+
+
+@pytest.mark.parametrize("takes_effect", [False, True])
+@pytest.mark.parametrize("cut_at", range(7))
+async def test_a_create_that_is_cut_off_at_any_request_is_finished_by_the_next(
+    cloud, make_driver, monkeypatch, cut_at, takes_effect
+):
+    send, sent = project.Project.request, itertools.count()
+
+    async def cut_off(*arguments, **keywords):
+        last = next(sent) == cut_at
+        reply = await send(*arguments, **keywords) if takes_effect or not last else None
+        if last:
+            raise asyncio.CancelledError
+        return reply
+
+    monkeypatch.setattr(project.Project, "request", cut_off)
+    with pytest.raises(asyncio.CancelledError):
+        await make_driver(**PRIVATE).create("a")
+    await make_driver(**PRIVATE).create("a")
+    (server,) = cloud.servers.values()
+    assert (server["status"], server["ips_at_boot"]) == ("running", ["10.0.1.2"])
+    commands = [action["command"] for action in cloud.actions.values()]
+    assert commands == ["create_server", "attach_to_network", "start_server"]
+
+
+async def test_a_repeated_create_does_not_start_a_server_that_was_stopped(cloud, make_driver):
+    await make_driver(**SUBNET).create("a")
+    (server,) = cloud.servers.values()
+    server["status"] = "off"
+    await make_driver(**SUBNET).create("a")
+    assert server["status"] == "off"
+
+
+@pytest.mark.parametrize(
+    ("command", "code", "kind"),
+    [
+        ("create_server", "resource_unavailable", "capacity"),
+        ("create_server", "image_not_available", "invalid"),
+        ("attach_to_network", "ip_not_available", "capacity"),
+        ("start_server", "action_failed", "capacity"),
+        ("start_server", "timeout", "capacity"),
+    ],
+)
+def test_a_late_failure_fails_the_machine_with_hetzners_reason(
+    cloud, tmp_path, command, code, kind
+):
+    cloud.settings["networks"], cloud.failing[command] = ["prod"], (code, "it went wrong")
+    with closing(Trial(HetznerRig(cloud), tmp_path)) as trial:
+        trial.settle()
+        trial.increase(1)
+        trial.until(lambda: trial.machines(Phase.FAILED))
+        (failed,) = trial.machines(Phase.FAILED)
+        assert failed.error.kind == kind
+        assert f"{command} failed: it went wrong ({code})" in trial.conditions()["CreateFailing"]
+        trial.delete(failed)
+        trial.until(lambda: not trial.pool.machines)
+    assert (cloud.servers, len(cloud.orders)) == ({}, 1)
+
+
+async def test_a_failure_that_the_first_attempt_never_saw_is_reported(cloud, make_driver):
+    cloud.lose_next_reply, cloud.failing["start_server"] = True, ("action_failed", "it went wrong")
+    await failure(make_driver().create("a"))
+    cloud.advance()
+    assert "start_server failed: it went wrong" in str(await failure(make_driver().create("a")))
+
+
+async def test_a_server_looks_neither_stopped_nor_lost_until_its_create_ends(cloud, make_driver):
+    driver, cloud.refuse_polls = make_driver(**SUBNET), refusal(503, "unavailable")
+    create = asyncio.create_task(failure(driver.create("a")))
+    await until(lambda: len(polls(cloud)) > 1)
+    (server,) = cloud.servers.values()
+
+    async def states():
+        return [(m.state, m.provider_id) for m in await driver.list_machines()]
+
+    server["status"] = "off"
+    assert await states() == [(State.CREATING, f"hcloud://{server['id']}")]
+    cloud.failing["create_server"] = ("placement_error", "no host has room")
+    cloud.advance()
+    assert await states() == [(State.CREATING, f"hcloud://{server['id']}")]
+    cloud.refuse_polls = None
+    assert "no host has room" in str(await create)
+    assert await states() == []
+
+
+@pytest.mark.parametrize("reply", [refusal(401, "unauthorized"), Reply(200, {"actions": []})])
+async def test_an_action_that_cannot_be_read_fails_no_machine(cloud, make_driver, reply):
+    cloud.refuse_polls = reply
+    fault = (await failure(make_driver().create("a"))).fault
+    assert (fault.kind, "is unknown" in fault.message) == (ErrorKind.TRANSIENT, True)
+
+
+async def test_a_refusal_after_the_order_does_not_claim_that_nothing_was_done(cloud, make_driver):
+    cloud.add("a", labels(), "initializing")
+    cloud.after_page = lambda: setattr(cloud, "refuse_all", refusal(429, "rate_limit_exceeded"))
+    error = await failure(make_driver().create("a"))
+    assert (error.fault.kind, error.retry_after) == (ErrorKind.TRANSIENT, project.THROTTLED_FOR)
+
+
+async def test_the_creates_of_all_pools_share_their_reads(cloud, make_driver, monkeypatch):
+    speedup, cloud.polls_end_actions = 200, False
+    monkeypatch.setattr(project, "SECONDS_PER_PAGE", SHIPPED_SECONDS_PER_PAGE / speedup)
+    cloud.add_snapshot({"os": "node"})
+    drivers = [make_driver(pool, image="os=node", networks=["prod"]) for pool in "abc"]
+    begun_at = time.monotonic()
+    creates = asyncio.gather(*(drivers[n % 3].create(f"s{n}") for n in range(30)))
+    await until(lambda: len(cloud.orders) == 30)
+    waited_for = len(polls(cloud)) + 6
+    await until(lambda: len(polls(cloud)) > waited_for)
+    cloud.polls_end_actions = True
+    await creates
+    hours = (time.monotonic() - begun_at) * speedup / 3600
+    assert {server["status"] for server in cloud.servers.values()} == {"running"}
+    assert (len(polls(cloud)) - 2) / hours <= 3600 / 5
+    assert max(len(poll.query_values("id")) for poll in polls(cloud)) == 25
+    assert len(cloud.requests) - len(polls(cloud)) == 30 + len(["network", "type", "image"])
+
+
+# Describing
+
+
+@pytest.mark.parametrize("names", [("cpx32", "fsn1"), ("CPX32", "FSN1"), ("110", "1")])
+async def test_a_server_type_is_described_with_its_price_in_the_location(make_driver, names):
+    description = await make_driver(serverType=names[0], location=names[1]).describe()
+    assert description.node == {
+        "cpu": "4",
+        "memory": "8192Mi",
+        "ephemeralStorage": "160G",
+        "arch": "amd64",
+        "labels": {
+            "node.kubernetes.io/instance-type": "cpx32",
+            "topology.kubernetes.io/region": "fsn1",
+            "csi.hetzner.cloud/location": "fsn1",
+            "instance.hetzner.cloud/provided-by": "cloud",
+        },
+    }
+    assert description.price_per_hour == 0.0168
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"serverType": "cpx99"}, "no server type 'cpx99'; see `hcloud server-type list`"),
+        ({"serverType": "1"}, "no server type '1'"),
+        ({"location": "ash"}, "cpx32 in the location 'ash'; it does in fsn1, hel1, nbg1"),
+    ],
+)
+async def test_a_type_that_cannot_be_had_is_not_described(make_driver, settings, words):
+    fault = (await failure(make_driver(**settings).describe())).fault
+    assert (fault.kind, words in fault.message) == (ErrorKind.INVALID, True)

@@ -12,10 +12,13 @@ class Clock:
             real = getattr(time, name)
             monkeypatch.setattr(time, name, lambda real=real: real() + self._skipped)
 
+    def skip(self, seconds):
+        self._skipped += seconds
+
     def pass_minutes(self, minutes, trial, each=lambda: None):
         """Reconcile once a minute, after `each`. The backend does nothing else meanwhile."""
         for _ in range(minutes):
-            self._skipped += 60
+            self.skip(60)
             each()
             trial.observe()
             trial.make_calls()

@@ -24,6 +24,9 @@ class Request:
     def query(self):
         return {key: values[-1] for key, values in parse_qs(urlsplit(self.target).query).items()}
 
+    def query_values(self, key):
+        return parse_qs(urlsplit(self.target).query).get(key, [])
+
     def json(self):
         return json.loads(self.body) if self.body else None
 

@@ -1,26 +1,32 @@
 """Hetzner Cloud servers. A pool is the servers that carry its labels."""
 
 from collections.abc import Sequence
-
-from pydantic import Field, PositiveInt, field_validator
+from dataclasses import replace
 
 from autoscaler_adapter.drivers import (
     CreateRequest,
+    Description,
     DriverError,
     ErrorKind,
     Listed,
     MachineDriver,
     PoolContext,
-    Settings,
     State,
-    Url,
     register_secret,
 )
-from autoscaler_adapter.drivers.backends.hetzner.project import ApiError, Server, shared_project
+from autoscaler_adapter.drivers.backends.hetzner import lookups
+from autoscaler_adapter.drivers.backends.hetzner.description import described
+from autoscaler_adapter.drivers.backends.hetzner.errors import ApiError
+from autoscaler_adapter.drivers.backends.hetzner.project import Json, Server, shared_project
+from autoscaler_adapter.drivers.backends.hetzner.settings import (
+    CLUSTER_LABEL,
+    MAX_USER_DATA_BYTES,
+    POOL_LABEL,
+    HetznerSettings,
+)
 
-_CLUSTER_LABEL = "autoscaler-adapter/cluster"
-_POOL_LABEL = "autoscaler-adapter/pool"
-_MAX_USER_DATA_BYTES = 32 * 1024
+__all__ = ["DRIVER", "Hetzner", "HetznerSettings"]
+
 _STATES = {
     "initializing": State.CREATING,
     "starting": State.CREATING,
@@ -33,63 +39,55 @@ _STATES = {
 }
 
 
-class HetznerSettings(Settings):
-    token: str = Field(repr=False)
-    server_type: str = Field(min_length=1)
-    image: str = Field(min_length=1)
-    location: str = Field(min_length=1)
-    user_data: str = Field(default="", repr=False)
-    ssh_keys: list[str] = Field(default_factory=list)
-    networks: list[PositiveInt] = Field(default_factory=list)
-    firewalls: list[PositiveInt] = Field(default_factory=list)
-    endpoint: Url = "https://api.hetzner.cloud/v1"
-
-    @field_validator("token")
-    @classmethod
-    def _fits_in_a_header(cls, token: str) -> str:
-        token = token.strip()
-        if not (token and token.isascii() and token.isprintable()):
-            raise ValueError("not an API token; make one under Security in the Hetzner Console")
-        return token
-
-    @field_validator("user_data")
-    @classmethod
-    def _fits_in_a_server(cls, user_data: str) -> str:
-        if len(user_data.encode()) > _MAX_USER_DATA_BYTES:
-            raise ValueError("Hetzner takes at most 32 KiB; move the rest into the image")
-        return user_data
-
-
 class Hetzner(MachineDriver[HetznerSettings]):
     settings_model = HetznerSettings
+    passes_user_data = True
     list_timeout = 600.0  # includes the wait for the shared listing, which grows with its pages
+    # A create lasts until its server has started, and spends that time waiting.
+    timeout = 600.0
+    concurrency = 100
 
     def __init__(self, settings: HetznerSettings, context: PoolContext) -> None:
         super().__init__(settings, context)
         register_secret(settings.token)
         register_secret(settings.user_data)
-        self._labels = {_CLUSTER_LABEL: context.cluster, _POOL_LABEL: context.pool}
-        selector = f"{_CLUSTER_LABEL}={context.cluster}"
+        self._labels = {CLUSTER_LABEL: context.cluster, POOL_LABEL: context.pool}
+        selector = f"{CLUSTER_LABEL}={context.cluster}"
         self._project = shared_project(settings.endpoint, settings.token, selector)
+        self._starting: dict[str, Server] = {}
+
+    async def describe(self) -> Description:
+        server_type = await lookups.find(self._project, "server_type", self.settings.server_type)
+        return described(server_type, self.settings.location)
 
     async def list_machines(self) -> Sequence[Listed]:
-        return [_listed(server) for server in await self._project.servers() if self._owns(server)]
+        starting = dict(self._starting)
+        servers = await self._project.servers()
+        listed = {server.name: _listed(server) for server in servers if self._owns(server)}
+        # A new server is off for a while, and Hetzner removes one that fails. Its create reports
+        # why, and until then it must look neither stopped nor lost.
+        for name, server in (starting | self._starting).items():
+            if name not in listed or listed[name].state in (State.STOPPED, State.DELETING):
+                listed[name] = replace(listed.get(name) or _listed(server), state=State.CREATING)
+        return list(listed.values())
 
     async def create_from(self, request: CreateRequest) -> None:
+        server, actions = await self._order(request)
+        self._starting[server.name] = server
         try:
-            await self._project.request("POST", "/servers", json=self._create_body(request))
-        except ApiError as error:
-            # An earlier attempt may have taken the name, or the last of the quota or capacity.
-            taken = error.code == "uniqueness_error"
-            if not taken and error.fault.kind not in (ErrorKind.CAPACITY, ErrorKind.QUOTA):
+            if actions is None:
+                await self._resume(server)
+            else:
+                await self._project.follow(actions)
+                if self.settings.subnet:
+                    await self._attach_and_start(server)
+        except DriverError as error:
+            if error.fault.kind is not ErrorKind.BUSY:
                 raise
-            server = await self._project.server_named(request.name)
-            if server and self._owns(server):
-                return
-            if taken and not server:
-                message = f"Hetzner says that {request.name} exists, but does not show it yet"
-                raise DriverError(ErrorKind.TRANSIENT, message) from None
-            raise
+            message, wait = error.fault.message, error.retry_after  # BUSY would mean no server
+            raise DriverError(ErrorKind.TRANSIENT, message, retry_after=wait) from None
+        finally:
+            self._starting.pop(server.name, None)
 
     async def delete(self, name: str, provider_id: str) -> None:
         server = await self._project.server_named(name)
@@ -104,20 +102,85 @@ class Hetzner(MachineDriver[HetznerSettings]):
     def _owns(self, server: Server) -> bool:
         return self._labels.items() <= server.labels.items()
 
-    def _create_body(self, request: CreateRequest) -> dict[str, object]:
-        settings = self.settings
-        body = {
+    async def _order(self, request: CreateRequest) -> tuple[Server, list[Json] | None]:
+        """A new server and its actions, or the server that an earlier attempt made."""
+        try:
+            reply = await self._project.request("POST", "/servers", json=await self._body(request))
+        except DriverError as error:
+            if error.fault.kind.passes or error.fault.kind is ErrorKind.AUTH:
+                raise
+            # That attempt may have taken the name or the last of the quota, or had other settings.
+            server = await self._project.server_named(request.name)
+            if server and self._owns(server):
+                return server, None
+            if not server and isinstance(error, ApiError) and error.code == "uniqueness_error":
+                message = f"Hetzner says that {request.name} exists, but does not show it yet"
+                raise DriverError(ErrorKind.TRANSIENT, message) from None
+            raise
+        return Server.parse(reply["server"]), [reply["action"], *reply["next_actions"]]
+
+    async def _body(self, request: CreateRequest) -> Json:
+        settings, project = self.settings, self._project
+        user_data = request.user_data(settings.user_data)
+        if (size := len(user_data.encode())) > MAX_USER_DATA_BYTES:
+            raise DriverError(
+                ErrorKind.INVALID,
+                f"with `join`, the user data has {size} bytes, "
+                f"and Hetzner takes {MAX_USER_DATA_BYTES}",
+                "move some of userData or of the join commands into the image",
+            )
+        networks = [await lookups.id_of(project, "network", name) for name in settings.networks]
+        firewalls = [await lookups.id_of(project, "firewall", name) for name in settings.firewalls]
+        attached_later = await self._network_of_subnet()
+        body: Json = {
             "name": request.name,
-            "labels": self._labels,
+            "labels": settings.server_labels | self._labels,
             "server_type": settings.server_type,
-            "image": settings.image,
+            "image": await lookups.image_for(project, settings.image, settings.server_type),
             "location": settings.location,
-            "user_data": settings.user_data,
+            "user_data": user_data,
             "ssh_keys": [int(key) if key.isdecimal() else key for key in settings.ssh_keys],
-            "networks": settings.networks,
-            "firewalls": [{"firewall": firewall} for firewall in settings.firewalls],
+            "networks": [network for network in networks if network != attached_later],
+            "firewalls": [{"firewall": firewall} for firewall in firewalls],
         }
-        return {key: value for key, value in body.items() if value}
+        body = {key: value for key, value in body.items() if value}
+        if group := settings.placement_group:
+            body["placement_group"] = await lookups.id_of(project, "placement_group", group)
+        if not (settings.public_ipv4 and settings.public_ipv6):
+            ipv4, ipv6 = settings.public_ipv4, settings.public_ipv6
+            body["public_net"] = {"enable_ipv4": ipv4, "enable_ipv6": ipv6}
+        if attached_later:  # a create cannot name a subnet, and the first boot needs the address
+            body["start_after_create"] = False
+        return body
+
+    async def _resume(self, server: Server) -> None:
+        """Finish what an earlier attempt began, wherever it was cut off."""
+        if _STATES.get(server.status) is State.RUNNING:
+            return
+        path = f"/servers/{server.id}/actions"
+        actions = (await self._project.request("GET", path, params={"sort": "id:asc"}))["actions"]
+        await self._project.follow(actions)
+        if all(action["command"] != "start_server" for action in actions):
+            server = await self._project.server_named(server.name) or server
+            if server.status == "off":
+                await self._attach_and_start(server)
+
+    async def _attach_and_start(self, server: Server) -> None:
+        network = await self._network_of_subnet()
+        if network and network not in server.networks:
+            await self._act(
+                server, "attach_to_network", network=network, ip_range=self.settings.subnet
+            )
+        await self._act(server, "poweron")
+
+    async def _act(self, server: Server, action: str, **body: object) -> None:
+        path = f"/servers/{server.id}/actions/{action}"
+        reply = await self._project.request("POST", path, json=body or None)
+        await self._project.follow([reply["action"]])
+
+    async def _network_of_subnet(self) -> int | None:
+        subnet, networks = self.settings.subnet, self.settings.networks
+        return await lookups.network_with(self._project, subnet, networks) if subnet else None
 
 
 def _listed(server: Server) -> Listed:

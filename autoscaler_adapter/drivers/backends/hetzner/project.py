@@ -2,48 +2,30 @@
 
 import asyncio
 import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
 import hcloud
 
 from autoscaler_adapter.drivers import DriverError, ErrorKind, blocking
+from autoscaler_adapter.drivers.backends.hetzner.errors import ApiError, failed_action, throttled
 
-# A project gets 3,600 requests an hour. Listings take at most a fifth, which leaves the rest to
-# writes, the cloud controller manager and the CSI driver.
+Json = dict[str, Any]
+_T = TypeVar("_T")
+
+# A project gets 3,600 requests an hour. Listings take at most a fifth, and so does following
+# creates. That leaves the rest to writes, the cloud controller manager and the CSI driver.
 SECONDS_PER_PAGE = 5.0
 THROTTLED_FOR = 30.0  # the limit refills by one request a second
+LOOKUPS_KEPT_FOR = 60.0  # long enough for all the creates of one scale-up
 
 _TIMEOUT = 30.0
 _PAGE_SIZE = 50
+_ACTIONS_PER_REQUEST = 25
 _THROTTLED = ("rate_limit_exceeded", 429)
-# By code, since one HTTP status has several meanings. A number is a reply without an error body.
-_CODES: dict[ErrorKind, tuple[str | int, ...]] = {
-    ErrorKind.CAPACITY: ("resource_unavailable", "placement_error"),
-    ErrorKind.QUOTA: ("resource_limit_exceeded",),
-    ErrorKind.AUTH: ("unauthorized", "token_readonly", "forbidden", 401, 403),
-    ErrorKind.BUSY: ("conflict", "locked", "maintenance"),
-    ErrorKind.TRANSIENT: (
-        *("server_error", "service_error", "unavailable", "timeout", "bad_gateway"),
-        *("unknown_error", "robot_unavailable"),
-        *(200, 201, 408, *range(500, 600)),
-    ),
-}
-_HINTS: dict[str | int, str] = {
-    "unauthorized": "check driver.token",
-    "token_readonly": "use a token with Read & Write permission",
-    "resource_limit_exceeded": "ask Hetzner to raise the project's limits",
-    "protected": "turn off the server's delete protection",
-}
-
-
-class ApiError(DriverError):
-    def __init__(self, error: hcloud.APIException) -> None:
-        self.code = error.code
-        kind = next((k for k, codes in _CODES.items() if error.code in codes), ErrorKind.INVALID)
-        message = f"Hetzner: {error.message} ({error.code}){_details(error.details or {})}"
-        super().__init__(kind, message, _HINTS.get(error.code, ""))
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,52 +34,90 @@ class Server:
     name: str
     status: str
     labels: dict[str, str]
+    networks: tuple[int, ...]
+
+    @classmethod
+    def parse(cls, server: Json) -> "Server":
+        networks = tuple(attached["network"] for attached in server.get("private_net", ()))
+        return cls(server["id"], server["name"], server["status"], server["labels"], networks)
+
+
+class _SharedRead(Generic[_T]):
+    """A read whose callers queue up: the first makes it when it is due, and the others share it."""
+
+    def __init__(self) -> None:
+        self._due_at = 0.0
+        self._turn = asyncio.Lock()
+        self._begun = 0
+        self._latest: tuple[int, _T | DriverError] | None = None
+
+    async def fresh(self, read: Callable[[], Awaitable[_T]]) -> _T:
+        """From a read that begins after this call does. An older one could miss a write."""
+        too_early = self._begun
+        async with self._turn:
+            if self._latest is None or self._latest[0] <= too_early:
+                await asyncio.sleep(self._due_at - time.monotonic())
+                self._begun += 1
+                self._due_at = time.monotonic()
+                try:
+                    self._latest = self._begun, await read()
+                except DriverError as error:
+                    self._latest = self._begun, error
+            answer = self._latest[1]
+        if isinstance(answer, DriverError):
+            raise answer
+        return answer
+
+    def count_request(self) -> None:
+        self._due_at += SECONDS_PER_PAGE
 
 
 class Project:
     def __init__(self, endpoint: str, token: str, selector: str) -> None:
         self._endpoint, self._token, self._selector = endpoint, token, selector
         self._throttled_until = 0.0
-        self._list_at = 0.0
-        self._listing = asyncio.Lock()
-        self._listings_begun = 0
-        self._latest: tuple[int, list[Server] | DriverError] = (0, [])
+        self._listing = _SharedRead[list[Server]]()
+        self._polling = _SharedRead[dict[int, Json]]()
+        self._followed: Counter[int] = Counter()
+        self._looking_up = asyncio.Lock()
+        self._lookups: dict[str, tuple[float, Json]] = {}
 
     async def servers(self) -> list[Server]:
-        """The cluster's servers, from a listing that begins after this call does.
-
-        An older listing could miss the caller's latest writes. Callers queue up: the first one
-        lists when the next listing is due, and the others share its result.
-        """
-        too_early = self._listings_begun
-        async with self._listing:
-            if self._latest[0] <= too_early:
-                await asyncio.sleep(self._list_at - time.monotonic())
-                self._refuse_while_throttled()
-                self._listings_begun += 1
-                self._list_at = time.monotonic()
-                try:
-                    self._latest = self._listings_begun, await self._list()
-                except DriverError as error:
-                    self._latest = self._listings_begun, error
-            answer = self._latest[1]
-        if isinstance(answer, DriverError):
-            raise answer
-        return answer
+        """The cluster's servers."""
+        return await self._listing.fresh(self._list)
 
     async def server_named(self, name: str) -> Server | None:
         reply = await self.request("GET", "/servers", params={"name": name})
         return next((server for server in _servers(reply) if server.name == name), None)
 
-    async def request(self, method: str, path: str, **arguments: Any) -> dict[str, Any]:
-        self._refuse_while_throttled()
+    async def follow(self, actions: Sequence[Json]) -> None:
+        """Return once all have succeeded, or raise why one failed."""
+        for action in actions:  # the later ones wait for the earlier, so polling them is no use
+            ended = await self._ended(action)
+            if ended["status"] != "success":
+                raise failed_action(ended)
+
+    async def look_up(self, path: str, **query: object) -> Json:
+        """Read what seldom changes, such as the id of a network."""
+        key = f"{path} {query}"
+        async with self._looking_up:
+            now = time.monotonic()
+            self._lookups = {k: kept for k, kept in self._lookups.items() if now < kept[0]}
+            if key not in self._lookups:
+                reply = await self.request("GET", path, params=query)
+                self._lookups[key] = now + LOOKUPS_KEPT_FOR, reply
+            return self._lookups[key][1]
+
+    async def request(self, method: str, path: str, **arguments: Any) -> Json:
+        if (left := self._throttled_until - time.monotonic()) > 0:
+            raise throttled(left)
         try:
             return await blocking(self._send, method, path, **arguments)
         except hcloud.APIException as error:
             if error.code not in _THROTTLED:
-                raise ApiError(error) from None
+                raise ApiError(error.code, error.message or "", error.details or {}) from None
             self._throttled_until = time.monotonic() + THROTTLED_FOR
-            raise _throttled(THROTTLED_FOR) from None
+            raise throttled(THROTTLED_FOR) from None
         except OSError as error:
             message = f"no answer from {self._endpoint}: {error}"
             raise DriverError(ErrorKind.TRANSIENT, message) from None
@@ -118,16 +138,43 @@ class Project:
             servers += _servers(await self._page(earlier))
         return list({server.id: server for server in servers}.values())
 
-    async def _page(self, number: int) -> dict[str, Any]:
-        self._list_at += SECONDS_PER_PAGE
+    async def _page(self, number: int) -> Json:
+        self._listing.count_request()
         query = {"label_selector": self._selector, "sort": "id:asc", "per_page": _PAGE_SIZE}
         return await self.request("GET", "/servers", params={**query, "page": number})
 
-    def _refuse_while_throttled(self) -> None:
-        if (left := self._throttled_until - time.monotonic()) > 0:
-            raise _throttled(left)
+    async def _ended(self, action: Json) -> Json:
+        followed = Counter([action["id"]])
+        self._followed += followed
+        try:
+            while action["status"] == "running":
+                action = await self._polled(action)
+        finally:
+            self._followed -= followed
+        return action
 
-    def _send(self, method: str, path: str, **arguments: Any) -> dict[str, Any]:
+    async def _polled(self, action: Json) -> Json:
+        try:
+            if latest := (await self._polling.fresh(self._poll)).get(action["id"]):
+                return latest
+            cause = "Hetzner does not show it"
+        except DriverError as error:
+            if error.fault.kind.passes:
+                return action
+            cause = error.fault.message
+        # The server may be well, so this must not fail its machine.
+        message = f"the outcome of {action['command']} is unknown: {cause}"
+        raise DriverError(ErrorKind.TRANSIENT, message)
+
+    async def _poll(self) -> dict[int, Json]:
+        ids, actions = sorted(self._followed), []
+        for start in range(0, len(ids), _ACTIONS_PER_REQUEST):
+            self._polling.count_request()
+            query = {"id": ids[start : start + _ACTIONS_PER_REQUEST]}
+            actions += (await self.request("GET", "/actions", params=query))["actions"]
+        return {action["id"]: action for action in actions}
+
+    def _send(self, method: str, path: str, **arguments: Any) -> Json:
         client = hcloud.Client(self._token, self._endpoint, "autoscaler-adapter", timeout=_TIMEOUT)
         # The SDK has no public switch for its retries. They sleep in this thread, so they would go
         # on writing after a cancellation, and go on asking while the project is throttled.
@@ -143,20 +190,5 @@ def shared_project(endpoint: str, token: str, selector: str) -> Project:
     return _projects.setdefault((endpoint, token, selector), Project(endpoint, token, selector))
 
 
-def _details(details: dict[str, Any]) -> str:
-    """The fields or limits that an error is about, each with its reasons if it has any."""
-    text = ""
-    for entry in details.get("fields") or details.get("limits") or ():
-        reasons = ", ".join(entry.get("messages") or ())
-        text += f" [{entry['name']}: {reasons}]" if reasons else f" [{entry['name']}]"
-    return text
-
-
-def _servers(reply: dict[str, Any]) -> list[Server]:
-    return [Server(s["id"], s["name"], s["status"], s["labels"]) for s in reply["servers"]]
-
-
-def _throttled(wait: float) -> DriverError:
-    message = "the Hetzner project is over its rate limit"
-    hint = "look for other heavy users of its API"
-    return DriverError(ErrorKind.BUSY, message, hint, retry_after=wait)
+def _servers(reply: Json) -> list[Server]:
+    return [Server.parse(server) for server in reply["servers"]]
