@@ -155,7 +155,6 @@ class PoolSection(Settings):
             max=self.max,
             paused=self.paused,
             lost_after=lost_after,
-            template=self.node.template(gpu_label),
             node=self.node.spec(),
             learn=self.node.learn,
             gpu_label=gpu_label,
