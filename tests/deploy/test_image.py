@@ -1,28 +1,17 @@
-"""The Dockerfile's own steps and entry point, with bubblewrap in place of a container engine.
-
-This machine's Python and libraries take the place of the base image. The two steps that add system
-packages to it are not run: uv and tini are mounted instead.
-"""
+"""The image, built from its Dockerfile, and run read-only and unprivileged as the chart runs it."""
 
 import json
-import os
-import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.support import servers
 from tests.support.adapter import Adapter
-from tests.support.sandbox import mounts, only_env, sandbox
+from tests.support.image import CHECKOUT, Images, missing, run
+from tests.support.sandbox import only_env
 from tests.support.tools import tool
-
-CHECKOUT = Path(__file__).parents[2]
-UV = shutil.which("uv", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-NOT_RUN = ("pip install ", "apt-get ")
-BASE_PATH = f"/tools:{sys.base_prefix}/bin:/usr/bin:/bin"
 
 # Its `sleep` outlives it, and so passes to the container's first process.
 PROBE = """
@@ -32,86 +21,54 @@ echo "$(id -u):$(id -g)" >/tmp/user
 echo '{"machines": []}'
 """
 
-pytestmark = [
-    pytest.mark.skipif(UV is None, reason="needs uv, which `make test` installs"),
-    pytest.mark.timeout(300),
-]
+
+class Image:
+    def __init__(self, images, name):
+        self.root, self.config = images.root(name), images.config(name)
+        self.env = dict(pair.split("=", 1) for pair in self.config["Env"])
+        self.config_folder = Path(self.env["AUTOSCALER_ADAPTER_CONFIG"]).parent
+        (self.root / self.config_folder.relative_to("/")).mkdir()
+
+    def container(self, folder):
+        """The start of a command. `folder` is both /tmp and the config's folder."""
+        uid, gid = self.config["User"].split(":")
+        command = [tool("bwrap"), "--unshare-user", "--unshare-pid", "--die-with-parent"]
+        command += ["--uid", uid, "--gid", gid, "--cap-drop", "ALL", "--as-pid-1", "--chdir", "/"]
+        command += ["--ro-bind", self.root, "/", "--proc", "/proc", "--dev", "/dev"]
+        command += ["--bind", folder, "/tmp", "--ro-bind", folder, self.config_folder]
+        return [*command, *only_env(self.env)]
+
+    def entry_point(self, folder):
+        return [*self.container(folder), *self.config["Entrypoint"], *self.config["Cmd"]]
 
 
-def stages():
-    """Each stage's instructions, as (keyword, rest)."""
-    text = (CHECKOUT / "deploy/Dockerfile").read_text().replace("\\\n", " ")
-    parts = re.split(r"^FROM .*", text, flags=re.MULTILINE)[1:]
-    return [re.findall(r"^([A-Z]+) (.*)", part, re.MULTILINE) for part in parts]
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    servers.require()
+    if lacking := missing():
+        pytest.skip(f"building the image needs {', '.join(lacking)}")
+    folder = tmp_path_factory.mktemp("images")
+    images = Images(folder)
+    yield Image(images, images.build_adapter())
+    shutil.rmtree(folder)
 
 
-def environment(stage):
-    pairs = [word for keyword, rest in stage if keyword == "ENV" for word in rest.split()]
-    return {"PATH": BASE_PATH} | dict(p.replace("$PATH", BASE_PATH).split("=", 1) for p in pairs)
-
-
-def run(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-def build(stage, folder):
-    """Run the build stage, and return the folder that it knows as /app."""
-    source, app = folder / "src", folder / "app"
-    source.mkdir()
-    app.mkdir()
-    sent = (CHECKOUT / "deploy/Dockerfile.dockerignore").read_text().splitlines()
-    cache = run(UV, "cache", "dir").strip()
-    # The installer keeps this user's settings and cache.
-    command = [*sandbox(), *mounts("--ro-bind-try", ["/etc", "/run", Path.home()])]
-    command += [*mounts("--bind-try", [cache]), "--ro-bind", UV, "/tools/uv", "--bind", app, "/app"]
-    workdir = dict(stage)["WORKDIR"]
-    command += ["--bind", source, workdir, "--chdir", workdir]
-    # Compiling every library would take longer than all the rest of the test.
-    env = os.environ | environment(stage) | {"UV_COMPILE_BYTECODE": "0", "TMPDIR": "/tmp"}
-    for keyword, rest in stage:
-        if keyword == "COPY":
-            *names, target = rest.split()
-            for name in names:
-                assert f"!{name}" in sent, f"the ignore file keeps {name} from the build"
-                copy = shutil.copytree if (CHECKOUT / name).is_dir() else shutil.copy
-                copy(CHECKOUT / name, source / target)
-        elif keyword == "RUN" and not rest.startswith(NOT_RUN):
-            run(*command, "sh", "-c", rest, env=env)
-    return app
-
-
-def test_the_image_serves_unprivileged_and_read_only_and_reaps_orphans(mongo, database, tmp_path):
-    builder, final = stages()
-    image, env = dict(final), environment(final)
-    assert image["COPY"] == "--from=build /app /app"
-    app, scratch = build(builder, tmp_path), tmp_path / "tmp"
-    scratch.mkdir()
+def test_it_serves_unprivileged_and_read_only_and_reaps_orphans(image, mongo, database, tmp_path):
     adapter = Adapter(
         tmp_path,
-        {"general": {}, "script": {"driver": {"type": "exec", "command": ["sh", "/probe.sh"]}}},
+        {"general": {}, "script": {"driver": {"type": "exec", "command": ["sh", "probe.sh"]}}},
         mongo={"uri": mongo.uri, "database": database.name},
         dataDir=None,
         reconcile={"interval": "10m"},
     )
     (tmp_path / "probe.sh").write_text(PROBE)
-
-    uid, gid = image["USER"].split(":")
-    container = [*sandbox(), "--uid", uid, "--gid", gid, "--cap-drop", "ALL", "--as-pid-1"]
-    container += only_env(env)
-    container += ["--ro-bind", app, "/app", "--ro-bind", tool("tini"), "/tools/tini"]
-    container += ["--ro-bind", adapter.config_path, env["AUTOSCALER_ADAPTER_CONFIG"]]
-    container += ["--ro-bind", tmp_path / "probe.sh", "/probe.sh"]
-    container += ["--bind", scratch, "/tmp", "--remount-ro", "/", "--chdir", "/"]
-    adapter.command = [*container, *json.loads(image["ENTRYPOINT"]), *json.loads(image["CMD"])]
-
+    adapter.command = image.entry_point(tmp_path)
     try:
         adapter.start()
         adapter.increase("general", 2)
         adapter.wait_running("general", 2)
-        assert (scratch / "user").read_text() == "65532:65532\n"
-        assert (scratch / "writable").read_text() == "/tmp\n"
+        assert (tmp_path / "user").read_text() == "65532:65532\n"
+        assert (tmp_path / "writable").read_text() == "/tmp\n"
 
         [first] = psutil.Process(adapter.popen.pid).children()
         orphans = [child for child in first.children() if child.name() == "sleep"]
@@ -124,8 +81,26 @@ def test_the_image_serves_unprivileged_and_read_only_and_reaps_orphans(mongo, da
     finally:
         adapter.close()
 
-    installed = set(run(UV, "pip", "freeze", "--python", app).splitlines())
+
+def test_it_holds_the_pinned_libraries_and_no_installer_for_mongodb(image, tmp_path):
+    pip = [*image.container(tmp_path), "/usr/local/bin/pip", "--python", "/app/bin/python"]
+    listed = json.loads(run(*pip, "list", "--format=json"))
+    installed = {p["name"].lower().replace("_", "-"): p["version"] for p in listed}
     pins = {line.split()[0] for line in (CHECKOUT / "constraints.txt").read_text().splitlines()}
-    assert installed - pins == {"autoscaler-adapter @ file:///src"}
-    extras = "import importlib.util as u; assert all(map(u.find_spec, %r))"
-    run(*container, "python3", "-c", extras % ["boto3", "exoscale", "hcloud"])
+    unpinned = {name for name, version in installed.items() if f"{name}=={version}" not in pins}
+    assert unpinned == {"autoscaler-adapter", "pip", "setuptools"}
+    assert {"boto3", "exoscale", "hcloud"} <= installed.keys()
+    assert not {"py-rattler", "uv"} & installed.keys()
+
+
+def test_it_has_what_the_libvirt_driver_runs(image, tmp_path):
+    inside = image.container(tmp_path)
+    assert run(*inside, "virsh", "--connect=test:///default", "list", "--name") == "test"
+    assert "user adapter" in run(*inside, "ssh", "-G", "host.invalid").splitlines()
+
+
+def test_without_mongo_uri_it_says_to_set_one(image, tmp_path):
+    Adapter(tmp_path, {"general": {}}, mongo=None, dataDir="/tmp/data")
+    with pytest.raises(AssertionError, match=r"mongod is not on PATH.*set mongo\.uri") as failure:
+        run(*image.entry_point(tmp_path))
+    assert "Traceback" not in str(failure.value)
