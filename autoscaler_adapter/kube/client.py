@@ -1,12 +1,14 @@
 """The connection to the API server, and the wording of its failures."""
 
 import asyncio
+from base64 import b64decode
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import httpx2
-from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
+from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig, SingleConfig
 
 from autoscaler_adapter.config import KubernetesConfig
 from autoscaler_adapter.core.model.errors import AdapterError
@@ -29,10 +31,16 @@ class KubeError(AdapterError):
         """Whether no other request would fare better."""
         return self.status in (0, 401, 429)
 
+    @property
+    def refused(self) -> bool:
+        """Whether the request certainly had no effect."""
+        return httpx2.codes.is_client_error(self.status)
+
 
 class Kube(NamedTuple):
     http: httpx2.AsyncClient  # lightkube's own, since it cannot send a delete's precondition
     namespace: str  # that of the adapter's pod, or of the kubeconfig's context
+    credentials: SingleConfig
 
 
 @asynccontextmanager
@@ -40,7 +48,18 @@ async def connect(config: KubernetesConfig, timeout: float = TIMEOUT) -> AsyncIt
     """Read the credentials. Nothing is sent yet; put each request inside `explained`."""
     client = await asyncio.to_thread(_open, config, timeout)
     async with aclosing(client._client._client) as http:
-        yield Kube(http, client.namespace)
+        yield Kube(http, client.namespace, client.config)
+
+
+def trusted_ca(kube: Kube) -> bytes:
+    """The PEM that the API server's certificate is checked against. It may read a file."""
+    cluster = kube.credentials.cluster
+    with explained("read the cluster's CA"):
+        if cluster.certificate_auth:
+            return Path(kube.credentials.abs_file(cluster.certificate_auth)).read_bytes()
+        if cluster.certificate_auth_data:
+            return b64decode(cluster.certificate_auth_data)
+    raise AdapterError("the kubeconfig names no CA for machines to pin", "set join.caFile")
 
 
 @contextmanager

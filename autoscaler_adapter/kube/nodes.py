@@ -15,7 +15,7 @@ import httpx2
 import msgspec
 
 from autoscaler_adapter.core.model.spec import Taint
-from autoscaler_adapter.core.nodes.actions import Delete, NodeAction
+from autoscaler_adapter.core.nodes.actions import Delete, Fill, NodeAction
 from autoscaler_adapter.core.nodes.node import Node, NodeIndex
 from autoscaler_adapter.kube.client import TIMEOUT, Kube, KubeError, explained, refusal
 
@@ -139,17 +139,22 @@ class Nodes:
         """False if the Node is no longer exactly the one that the decision was made on."""
         node = action.node
         path, same = f"{_NODES}/{node.name}", {"uid": node.uid, "resourceVersion": node.version}
+        patch: Mapping[str, object]
         if isinstance(action, Delete):
             verb = "delete"
             request = self._http.build_request("DELETE", path, json={"preconditions": same})
         else:
             verb = "patch"
+            if isinstance(action, Fill):
+                patch = {"metadata": same, "spec": {"providerID": action.machine.provider_id}}
+            else:
+                patch = {"metadata": {**same, "labels": action.labels}}
             request = self._http.build_request(
                 "PATCH",
                 path,
                 params={"fieldManager": "autoscaler-adapter"},
                 headers={"Content-Type": "application/merge-patch+json"},
-                json={"metadata": same, "spec": {"providerID": action.machine.provider_id}},
+                json=patch,
             )
         with explained(f"{verb} the Node {node.name}"):
             async with asyncio.timeout(min(timeout, TIMEOUT)):

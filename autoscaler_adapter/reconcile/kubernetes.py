@@ -6,6 +6,7 @@ Importing it loads lightkube.
 import asyncio
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import cast
 
 from autoscaler_adapter.config import KubernetesConfig
@@ -14,9 +15,14 @@ from autoscaler_adapter.core.model.errors import AdapterError
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.kube.client import Kube, KubeError, connect
 from autoscaler_adapter.kube.nodes import Nodes
+from autoscaler_adapter.kube.tokens import open_tokens
+from autoscaler_adapter.reconcile.certificates import CertificateController
 from autoscaler_adapter.reconcile.controller import Controller, Round
+from autoscaler_adapter.reconcile.joining import Joiner
 from autoscaler_adapter.reconcile.nodes import NodeController
 from autoscaler_adapter.reconcile.registration import RegistrationController
+from autoscaler_adapter.reconcile.sequence import PoolStore
+from autoscaler_adapter.reconcile.tokens import TokenController
 from autoscaler_adapter.reconcile.waiting import wait_for
 from autoscaler_adapter.store import Lease, LeaseLostError, Store
 from autoscaler_adapter.telemetry import log
@@ -38,7 +44,13 @@ class KubernetesLoop:
         show: Show,
     ) -> None:
         self._access, self._store, self._specs, self._show = access, store, specs, show
-        self._controllers: list[Controller] = [NodeController(), RegistrationController()]
+        self._tokens_in_flight: set[str] = set()
+        self._controllers: list[Controller] = [
+            NodeController(),
+            TokenController(self._tokens_in_flight),
+            RegistrationController(),
+            CertificateController(),
+        ]
         self._woken = asyncio.Event()
         self._outages = 0
         self._shown: list[Condition] = []
@@ -46,6 +58,10 @@ class KubernetesLoop:
 
     def wake(self) -> None:
         self._woken.set()
+
+    def joiner(self, cluster: str, pool: PoolStore) -> Joiner:
+        """It connects for each token, so a create never waits for this loop to reconnect."""
+        return Joiner(cluster, pool, partial(open_tokens, self._access), self._tokens_in_flight)
 
     async def run(self, lease: Lease) -> None:
         """Until cancelled. Whatever goes wrong here stops nothing else."""

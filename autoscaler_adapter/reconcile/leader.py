@@ -92,7 +92,9 @@ class Reconciler:
                 elif config is not applied:
                     worker.configure(config)
             for name in config.specs.keys() - self._workers.keys():
-                worker = PoolWorker(config, LeasedPool(name, self._store, lease, claims, turnstile))
+                pool = LeasedPool(name, self._store, lease, claims, turnstile)
+                joiner = self._kubernetes.joiner(config.cluster, pool) if self._kubernetes else None
+                worker = PoolWorker(config, pool, joiner)
                 self._workers[name] = worker, tasks.create_task(worker.run())
             applied = config
             await self._review_abandoned(lease)

@@ -11,12 +11,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from autoscaler_adapter.core.model.errors import UnavailableError
+from autoscaler_adapter.core.model.errors import Fault, UnavailableError
 from autoscaler_adapter.core.model.history import Verdict
 from autoscaler_adapter.core.model.limits import MACHINES_PER_WRITE
 from autoscaler_adapter.core.model.listing import Listing
 from autoscaler_adapter.core.model.pool import Decision, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.nodes.tokens import record_join_fault
 from autoscaler_adapter.core.sync.clock import Instant, pull_back
 from autoscaler_adapter.core.sync.observe import Owner, listing_failed, observe
 from autoscaler_adapter.core.sync.plan import (
@@ -31,7 +32,19 @@ from autoscaler_adapter.core.sync.review import announce, announce_corruption, r
 from autoscaler_adapter.drivers import DriverError
 from autoscaler_adapter.store import LeaseLostError
 
-_NOT_STORED = (UnavailableError, LeaseLostError)
+NOT_STORED = (UnavailableError, LeaseLostError)
+
+
+class JoinError(Exception):
+    """A create was not sent, since its machine has no token."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(str(fault))
+        self.fault = fault
+
+
+class NotDueError(Exception):
+    """A create was not sent, since the pool changed while its token was being made."""
 
 
 def system_clock() -> Instant:
@@ -107,7 +120,7 @@ class ReconcileSequence:
             listing = await ask_driver()
         except DriverError as error:
             self._not_listed(error.retry_after)
-            with suppress(*_NOT_STORED):
+            with suppress(*NOT_STORED):
                 await self._write(partial(listing_failed, fault=error.fault))
             return
         if not self.now().stepped_since(begun):
@@ -129,7 +142,7 @@ class ReconcileSequence:
                 while steps := (await self._write(decision)).steps:
                     if len(steps[0].entry.machines) < MACHINES_PER_WRITE:
                         break
-        except _NOT_STORED:
+        except NOT_STORED:
             self._not_listed()
         else:
             pool, now = self.pool(), self._clock().monotonic
@@ -148,10 +161,13 @@ class ReconcileSequence:
                 await send(call)
             except DriverError as error:
                 fault, wait = error.fault, error.retry_after
+            except JoinError as error:
+                await self._write(partial(record_join_fault, name=call.name, fault=error.fault))
+                return
             await self._write(partial(call_ended, spec=self.spec, call=call, fault=fault))
             failed = fault is not None
-        except _NOT_STORED:
-            pass  # the outcome is not stored, so the call is still due
+        except (*NOT_STORED, NotDueError):
+            pass  # no outcome is stored, so the call is made again if it is still due
         finally:
             self.progress = self.progress.ended(
                 call, self._clock().monotonic, failed=failed, wait=wait
@@ -161,7 +177,7 @@ class ReconcileSequence:
         """Do what time or the config calls for. If it is not stored, the next listing does it."""
         corruption = self._store.pool.corruption
         cause = corruption.cause if corruption else ""
-        with suppress(*_NOT_STORED):
+        with suppress(*NOT_STORED):
             await self._write(*[announce_corruption] if cause != self._corruption_announced else [])
             self._corruption_announced = cause
 

@@ -6,22 +6,29 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.history import Verdict
 from autoscaler_adapter.core.model.pool import Decision, Pool
 from autoscaler_adapter.core.sync.observe import Owner, listing_failed
-from autoscaler_adapter.core.sync.plan import next_wake_at
+from autoscaler_adapter.core.sync.plan import Call, Verb, next_wake_at
 from autoscaler_adapter.drivers.runner import DriverRunner
 from autoscaler_adapter.reconcile.claims import Claims
-from autoscaler_adapter.reconcile.sequence import ReconcileSequence
+from autoscaler_adapter.reconcile.sequence import JoinError, NotDueError, ReconcileSequence
 from autoscaler_adapter.reconcile.waiting import Turnstile, wait_for
 from autoscaler_adapter.store import Lease, Store
 from autoscaler_adapter.telemetry import log
 
+if TYPE_CHECKING:  # it loads lightkube
+    from autoscaler_adapter.reconcile.joining import Joiner
+
 ACTOR = "reconciler"
 _CRASHED = Fault(ErrorKind.TRANSIENT, "its worker crashed; see the log, and report it as a bug")
+_NO_CLUSTER = Fault(
+    ErrorKind.INVALID, "`kubernetes` was not set at the start; restart the replicas"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +59,8 @@ class LeasedPool:
 
 
 class PoolWorker:
-    def __init__(self, config: Config, store: LeasedPool) -> None:
-        self._name, self._store = store.name, store
+    def __init__(self, config: Config, store: LeasedPool, joiner: "Joiner | None" = None) -> None:
+        self._name, self._store, self._joiner = store.name, store, joiner
         self._driver = DriverRunner(config, store.name)
         spec, interval = config.specs[store.name], config.reconcile.interval
         self._sequence = ReconcileSequence(spec, interval, store)
@@ -94,7 +101,7 @@ class PoolWorker:
         """Returns when more is due, in monotonic time. No step waits for another."""
         sequence = self._sequence
         for call in sequence.start_calls(self._driver.concurrency):
-            tasks.create_task(sequence.call(self._driver.send, call)).add_done_callback(self.wake)
+            tasks.create_task(sequence.call(self._send, call)).add_done_callback(self.wake)
 
         pool, now = sequence.pool(), sequence.now()
         wake_at = next_wake_at(pool, sequence.spec, sequence.progress, now)
@@ -111,6 +118,18 @@ class PoolWorker:
             self._listing = True
             tasks.create_task(self._list()).add_done_callback(self.wake)
         return wake_at
+
+    async def _send(self, call: Call) -> None:
+        spec = self._sequence.spec
+        if call.verb is not Verb.CREATE or spec.join is None:
+            await self._driver.send(call)
+            return
+        if self._joiner is None:
+            raise JoinError(_NO_CLUSTER)
+        join = await self._joiner.prepare(call.name, spec, spec.join)
+        if spec is not self._sequence.spec:
+            raise NotDueError  # a reload may have paused the pool, or changed its backend
+        await self._driver.send(call, join)
 
     async def _list(self) -> None:
         await self._store.turnstile.wait()

@@ -2,5 +2,13 @@
 
 from autoscaler_adapter.telemetry.logs import configure_logging, log
 from autoscaler_adapter.telemetry.redaction import redact, redact_field, register_secret
+from autoscaler_adapter.telemetry.tokens import register_token
 
-__all__ = ["configure_logging", "log", "redact", "redact_field", "register_secret"]
+__all__ = [
+    "configure_logging",
+    "log",
+    "redact",
+    "redact_field",
+    "register_secret",
+    "register_token",
+]

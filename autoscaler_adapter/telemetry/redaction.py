@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from enum import Enum
 from urllib.parse import quote, unquote
 
+from autoscaler_adapter.telemetry.tokens import mask_tokens
+
 MASK = "***"
 # Redacting "1" or "no" wherever it occurs would garble every message, and protect nothing.
 _SHORTEST_SECRET = 4
@@ -65,7 +67,7 @@ def redact(text: str) -> str:
     """For free text. A name or a fixed value must stay as it is: see `redact_field`."""
     for secret in _secrets:
         text = text.replace(secret, MASK)
-    return text
+    return mask_tokens(text, MASK)
 
 
 def redact_field(key: str, value: object) -> str:

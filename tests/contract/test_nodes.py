@@ -17,26 +17,17 @@ from autoscaler_adapter.store import Store
 from tests.support.control_plane import NODES, ControlPlane
 from tests.support.shared import replica_conditions
 
-RBAC = "/apis/rbac.authorization.k8s.io/v1"
 VERBS = ["get", "list", "watch", "patch", "delete"]
 
 
 def grant(plane, verbs):
-    rules = [{"apiGroups": [""], "resources": ["nodes"], "verbs": verbs}]
-    plane.request("PATCH", f"{RBAC}/clusterroles/adapter", {"rules": rules})
+    plane.grant("adapter", nodes=verbs)
 
 
 @pytest.fixture(scope="module")
 def shared_plane(tmp_path_factory):
     with ControlPlane(tmp_path_factory.mktemp("plane"), scheduler=False) as plane:
-        metadata = {"metadata": {"name": "adapter"}}
-        binding = {
-            "roleRef": {"kind": "ClusterRole", "name": "adapter"},
-            "subjects": [{"kind": "ServiceAccount", "name": "adapter", "namespace": "default"}],
-        }
-        plane.request("POST", "/api/v1/namespaces/default/serviceaccounts", metadata)
-        plane.request("POST", f"{RBAC}/clusterroles", metadata)
-        plane.request("POST", f"{RBAC}/clusterrolebindings", metadata | binding)
+        plane.add_account("adapter")
         yield plane
 
 

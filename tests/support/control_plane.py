@@ -16,6 +16,7 @@ from tests.support.tools import tool
 
 NODES = "/api/v1/nodes"
 PODS = "/api/v1/namespaces/default/pods"
+RBAC = "/apis/rbac.authorization.k8s.io/v1"
 
 
 class ApiError(Exception):
@@ -111,15 +112,15 @@ class ControlPlane:
             )
         return False
 
-    def request(self, method, path, body=None):
-        """Call the API as an administrator. A PATCH is a merge patch."""
+    def request(self, method, path, body=None, *, token=None):
+        """Call the API as an administrator, or with `token`. A PATCH is a merge patch."""
         kind = "merge-patch+json" if method == "PATCH" else "json"
         request = urllib.request.Request(
             self.url + path,
             method=method,
             data=None if body is None else json.dumps(body).encode(),
             headers={
-                "Authorization": f"Bearer {self._token}",
+                "Authorization": f"Bearer {token or self._token}",
                 "Content-Type": f"application/{kind}",
             },
         )
@@ -155,6 +156,22 @@ class ControlPlane:
         path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{service_account}/token"
         token = self.request("POST", path, {"spec": {}})["status"]["token"]
         return self.write_kubeconfig(service_account, token)
+
+    def add_account(self, name):
+        """A ServiceAccount in `default`, with no rights until `grant`."""
+        metadata = {"metadata": {"name": name}}
+        binding = {
+            "roleRef": {"kind": "ClusterRole", "name": name},
+            "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": "default"}],
+        }
+        self.request("POST", "/api/v1/namespaces/default/serviceaccounts", metadata)
+        self.request("POST", f"{RBAC}/clusterroles", metadata)
+        self.request("POST", f"{RBAC}/clusterrolebindings", metadata | binding)
+
+    def grant(self, account, **verbs):
+        """Replace its rights with these verbs for each resource."""
+        rules = [{"apiGroups": ["*"], "resources": [r], "verbs": v} for r, v in verbs.items()]
+        self.request("PATCH", f"{RBAC}/clusterroles/{account}", {"rules": rules})
 
     def nodes(self):
         return {node["metadata"]["name"]: node for node in self.request("GET", NODES)["items"]}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from autoscaler_adapter.core.model.errors import Fault
+from autoscaler_adapter.core.model.limits import MAX_RECORDS
 from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Tombstone
 from autoscaler_adapter.core.model.names import prefix_for
 from autoscaler_adapter.core.model.pool import Change, Pool
@@ -50,6 +51,8 @@ class ChangeBuilder:
             machine.former_names,
         )
         self.note("gone" if reason is Reason.DELETED else reason, machine.name)
+        if tokens := [token for token in machine.tokens if not token.deleted]:
+            self.update(orphaned_tokens=(*self.status.orphaned_tokens, *tokens)[-MAX_RECORDS:])
 
     def dropped(self, machine: Machine) -> Tombstone | None:
         return self._removed.get(machine.name)

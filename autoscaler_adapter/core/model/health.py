@@ -12,6 +12,7 @@ from autoscaler_adapter.util.duration import format_duration
 from autoscaler_adapter.util.text import clip, counted, some
 
 _RANK = {kind: rank for rank, kind in enumerate(Type)}
+_FACTS_SHOWN = 3
 _HARMLESS = frozenset({Type.NOT_REGISTERED, Type.PAUSED})
 
 
@@ -22,7 +23,7 @@ def conditions(pool: Pool, spec: PoolSpec | None, now: float) -> list[Condition]
         found += [
             *_of_backend(pool, spec, now),
             *_of_waits(pool, spec, now),
-            *_of_machines(pool, spec),
+            *_of_machines(pool, spec, now),
         ]
     return sorted(found, key=lambda condition: _RANK[condition.type])
 
@@ -112,6 +113,7 @@ def _of_waits(pool: Pool, spec: PoolSpec, now: float) -> Iterator[Condition]:
         overdue = waiting and now >= machine.deadline(spec.timeouts) and not pool.paused(spec)
         kind = Type.CREATE_FAILING if machine.wanted else Type.DELETE_FAILING
         if machine.error:
+            kind = Type.JOIN_FAILING if machine.join_failing else kind
             busy = machine.error.kind is ErrorKind.BUSY and machine.phase is not Phase.FAILED
             kind = Type.BUSY if busy and not overdue else kind
             failing.setdefault(kind, []).append((machine, str(machine.error)))
@@ -133,7 +135,7 @@ def _of_waits(pool: Pool, spec: PoolSpec, now: float) -> Iterator[Condition]:
         yield Type.DELETE_FAILING.because(cause, "we did not ask for that, so finish it there")
 
 
-def _of_machines(pool: Pool, spec: PoolSpec) -> Iterator[Condition]:
+def _of_machines(pool: Pool, spec: PoolSpec, now: float) -> Iterator[Condition]:
     wanted = [machine for machine in pool.machines.unsettled if machine.wanted]
     odd = [f"{m.name} is {m.odd_state}" for m in wanted if m.odd_state]
     if pool.paused(spec):  # in any other pool, a missing machine is soon replaced
@@ -159,7 +161,28 @@ def _of_machines(pool: Pool, spec: PoolSpec) -> Iterator[Condition]:
     ):
         yield Type.AMBIGUOUS_NODE.because(some(ambiguous, 2))
     if absent := [machine for machine in wanted if machine.unregistered]:
-        yield Type.NOT_REGISTERED.because(f"running, but no Node has joined: {_names(absent)}")
+        yield _not_registered(absent, now)
+
+
+def _not_registered(absent: Sequence[Machine], now: float) -> Condition:
+    known = sorted(
+        f"{machine.name}: {', and '.join(facts)}"
+        for machine in absent
+        if (facts := [*filter(None, (_token_fact(machine, now), machine.certificate_request))])
+    )
+    cause = f"running, but no Node has joined: {_names(absent)}"
+    if known:
+        cause += f" ({'; '.join(known[:_FACTS_SHOWN])})"
+    joins = any(machine.tokens for machine in absent)
+    hint = "read cloud-init's and the kubelet's logs on the machine" if joins else ""
+    return Type.NOT_REGISTERED.because(cause, hint)
+
+
+def _token_fact(machine: Machine, now: float) -> str:
+    unexpired = [token for token in machine.tokens if token.expires_at > now]
+    if not machine.tokens or not all(token.deleted for token in unexpired):
+        return ""
+    return "its token was deleted when it failed" if unexpired else "its token has expired"
 
 
 def _names(machines: Sequence[Machine]) -> str:

@@ -42,6 +42,15 @@ class Sighting:
 
 
 @dataclass(frozen=True, slots=True)
+class Token:
+    """The public half of a bootstrap token that may exist."""
+
+    id: str
+    expires_at: float
+    deleted: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Machine:
     name: str
     phase: Phase
@@ -64,6 +73,9 @@ class Machine:
     sighting: Sighting | None = None
     unregistered: bool = False  # it runs, and has no Node
     node_ready: bool | None = None  # known only while it is missing with many others
+    tokens: tuple[Token, ...] = ()  # oldest first, until its Node is Ready
+    join_failing: bool = False  # `error` says why it has no token, and is not the backend's
+    certificate_request: str = ""  # what became of its kubelet's, while it is `unregistered`
 
     @property
     def wanted(self) -> bool:
@@ -85,6 +97,7 @@ class Machine:
             and self.created_at is not None
             and self.missing_since is None
             and not (self.error or self.odd_state or self.sighting or self.unregistered)
+            and not self.tokens
         )
 
     @property
@@ -110,10 +123,10 @@ class Machine:
     def moved(self, phase: Phase, now: float, error: Fault | None = None) -> "Machine":
         if phase is not self.phase and phase not in TRANSITIONS[self.phase]:
             raise AssertionError(f"{self.name} cannot go from {self.phase} to {phase}")
-        return replace(self, phase=phase, since=now, error=error)
+        return replace(self, phase=phase, since=now, error=error, join_failing=False)
 
     def with_error(self, fault: Fault) -> "Machine":
-        return replace(self, error=fault.replacing(self.error))
+        return replace(self, error=fault.replacing(self.error), join_failing=False)
 
 
 class Reason(StrEnum):

@@ -7,7 +7,7 @@ from autoscaler_adapter.core.model.checksum import Checksums
 from autoscaler_adapter.core.model.errors import Fault
 from autoscaler_adapter.core.model.index import MachineIndex, Tombstones
 from autoscaler_adapter.core.model.limits import MAX_RECORDS
-from autoscaler_adapter.core.model.machine import Machine, Tombstone
+from autoscaler_adapter.core.model.machine import Machine, Token, Tombstone
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.util.backoff import NO_RETRY, Retry
 
@@ -65,6 +65,7 @@ class PoolStatus:
     announced: tuple[str, ...] = ()  # the condition types that history shows as raised
     group: Group | None = None
     leaving: Leaving | None = None  # one is enough to notice that deletes are stuck
+    orphaned_tokens: tuple[Token, ...] = ()  # of gone machines, until they are deleted
 
 
 @dataclass(frozen=True, slots=True)

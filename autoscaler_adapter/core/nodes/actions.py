@@ -1,4 +1,4 @@
-"""Which Node objects to delete, and which to give a providerID."""
+"""Which Node objects to delete, and which to give a providerID or labels."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from autoscaler_adapter.core.model.machine import Machine, Reason, Tombstone
 from autoscaler_adapter.core.model.pool import Change, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.nodes.join import split_labels
 from autoscaler_adapter.core.nodes.node import Node, NodeIndex
 from autoscaler_adapter.core.requests.identity import ID_QUARANTINE, Identity
 from autoscaler_adapter.util.text import some
@@ -25,7 +26,20 @@ class Fill:
     machine: Machine
 
 
-NodeAction = Delete | Fill
+@dataclass(frozen=True, slots=True)
+class Label:
+    pool: str
+    node: Node
+    machine: Machine
+    labels: Mapping[str, str]
+
+
+NodeAction = Delete | Fill | Label
+
+
+def labels_to_patch(pool: Pool, spec: PoolSpec) -> Mapping[str, str]:
+    """Those of a pool's labels that its kubelets may not set."""
+    return split_labels(spec.template.labels)[1] if spec.join else {}
 
 
 def action_for(
@@ -38,11 +52,17 @@ def action_for(
         pool, tombstone = identity.gone
         dead = _is_dead(node, tombstone, now, succeeded=bool(identity.machines))
         return Delete(pool.name, node, tombstone) if dead and _managed(pool, specs) else None
-    if identity.machines and not node.provider_id and not identity.doubt:
-        pool, machine = identity.machines[0]
-        certain = _managed(pool, specs) and _is_only_node_of(machine, pool, node, index, now)
-        return Fill(pool.name, node, machine) if certain else None
-    return None
+    if not identity.machines or identity.doubt:
+        return None
+    pool, machine = identity.machines[0]
+    if not machine.wanted or not _managed(pool, specs):
+        return None
+    if not node.provider_id and _is_only_node_of(machine, pool, node, index, now):
+        return Fill(pool.name, node, machine)
+    wanted = labels_to_patch(pool, specs[pool.name])
+    missing = {key: value for key, value in wanted.items() if key not in node.labels}
+    ours = identity.by_id or node.name == machine.name
+    return Label(pool.name, node, machine, missing) if missing and ours else None
 
 
 def record_actions(pool: Pool, now: float, *, done: Sequence[NodeAction]) -> Change | None:
@@ -53,6 +73,11 @@ def record_actions(pool: Pool, now: float, *, done: Sequence[NodeAction]) -> Cha
         notes.append(f"deleted the Node of a gone machine: {some([c.node.name for c in deleted])}")
     if filled := [f"{c.machine.provider_id} on {c.node.name}" for c in done if isinstance(c, Fill)]:
         notes.append(f"filled in the Node's providerID: {some(filled)}")
+    if labelled := [action for action in done if isinstance(action, Label)]:
+        keys = sorted({key for action in labelled for key in action.labels})
+        notes.append(
+            f"labelled the Node with {some(keys)}: {some([c.node.name for c in labelled])}"
+        )
     about = tuple(
         action.tombstone if isinstance(action, Delete) else action.machine for action in done
     )
@@ -69,7 +94,7 @@ def _is_only_node_of(
     machine: Machine, pool: Pool, node: Node, index: NodeIndex, now: float
 ) -> bool:
     """A providerID can never be changed, so it is filled in only where there is no doubt."""
-    if not machine.wanted or machine.missing_since is not None or not machine.provider_id:
+    if machine.missing_since is not None or not machine.provider_id:
         return False
     earlier = pool.tombstones.with_node_name(node.name, now)
     left_behind = not node.ready and any(node.created_at <= past.at for past in earlier)

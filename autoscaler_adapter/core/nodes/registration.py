@@ -1,13 +1,13 @@
 """What the cluster's Nodes say about a pool's machines: which never joined, and which are dead."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
 from autoscaler_adapter.core.model.change import ChangeBuilder
 from autoscaler_adapter.core.model.health import missing_in_bulk
 from autoscaler_adapter.core.model.limits import MACHINES_PER_WRITE
-from autoscaler_adapter.core.model.machine import Machine, Phase
+from autoscaler_adapter.core.model.machine import Machine, Phase, Token
 from autoscaler_adapter.core.model.pool import Change, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.nodes.node import NodeIndex
@@ -23,9 +23,12 @@ def record_registration(
     if pool.corruption:
         return None
     builder = ChangeBuilder(pool, now)
-    updates = _from_nodes(pool, spec, index, now) if index else _without_nodes(pool)
+    updates = _from_nodes(pool, spec, index, now) if index else _without_nodes(pool, now)
     for machine, what in islice(updates, MACHINES_PER_WRITE):
         builder.put(machine, what)
+    if not index and _all_expired(pool.status.orphaned_tokens, now):
+        builder.update(orphaned_tokens=())
+        builder.note("the tokens of gone machines have expired")
     return builder.change("node")
 
 
@@ -58,13 +61,20 @@ def _from_nodes(
                 yield replace(machine, unregistered=True), "no Node has joined"
         elif machine.unregistered and machine.missing_since is None:
             what = "its Node has joined" if joined else "no Node is awaited"
-            yield replace(machine, unregistered=False), what
+            yield replace(machine, unregistered=False, certificate_request=""), what
 
 
-def _without_nodes(pool: Pool) -> Iterator[tuple[Machine, str]]:
+def _without_nodes(pool: Pool, now: float) -> Iterator[tuple[Machine, str]]:
     for machine in pool.machines.unsettled:
         if machine.unregistered or machine.node_ready is not None:
-            yield replace(machine, unregistered=False, node_ready=None), "no Node is awaited"
+            cleared = replace(machine, unregistered=False, node_ready=None, certificate_request="")
+            yield cleared, "no Node is awaited"
+        elif _all_expired(machine.tokens, now):
+            yield replace(machine, tokens=()), "its token has expired"
+
+
+def _all_expired(tokens: Sequence[Token], now: float) -> bool:
+    return bool(tokens) and all(token.expires_at <= now for token in tokens)
 
 
 def _running(machine: Machine) -> bool:

@@ -30,12 +30,16 @@ class MachineObservation(Observation):
         return [m for m in absent if m.listed and m.phase is not Phase.FAILED]
 
     def fill(self, vacancy: Machine, listed: Listed) -> None:
-        if vacancy.name != listed.name or vacancy.may_hold_pods:
+        if vacancy.name != listed.name:
             super().fill(vacancy, listed)
             return
-        self.builder.drop(vacancy, Reason.LOST)  # the backend has launched it again
-        again = replace(self.successor(vacancy), name=listed.name, created_at=vacancy.created_at)
-        self.follow(again, listed)
+        # The backend has launched it again, probably with the same user data, so its tokens stay.
+        self.builder.drop(replace(vacancy, tokens=()), Reason.LOST)
+        if vacancy.may_hold_pods:
+            self.builder.put(replace(self.new_record(listed), tokens=vacancy.tokens), "adopted")
+        else:
+            again = replace(self.successor(vacancy), name=listed.name, tokens=vacancy.tokens)
+            self.follow(replace(again, created_at=vacancy.created_at), listed)
 
     def claimed(self, listed: Listed) -> bool:
         holder = self.pool.machines.by_provider_id.get(listed.provider_id)

@@ -194,6 +194,12 @@ def _waiting_for(verb: Verb, pool: Pool, progress: Progress, now: float) -> Iter
     yield from sorted(tried, key=lambda machine: progress.retries[verb, machine.name].failed_at)
 
 
+def awaiting_create(pool: Pool, name: str) -> Machine | None:
+    """That machine, if it still needs a create."""
+    machine = pool.machines.by_name.get(name)
+    return machine if machine and not pool.corruption and _needs(machine) is Verb.CREATE else None
+
+
 def _needs(machine: Machine) -> Verb | None:
     if machine.phase is Phase.DELETING:
         return Verb.DELETE if machine.deleted_at is None else None
@@ -221,7 +227,7 @@ def call_ended(
         if fault and call.verb is Verb.CREATE and machine.phase is Phase.FAILED:
             builder.put(machine.with_error(fault), f"its create ended ({fault})")
     elif fault is None and call.verb is Verb.CREATE:
-        builder.put(replace(machine, created_at=now, error=None), "created")
+        builder.put(replace(machine, created_at=now, error=None, join_failing=False), "created")
     elif fault is None:
         builder.put(replace(machine, deleted_at=now), "deleted")
     elif fault.kind.passes or call.verb is Verb.DELETE:

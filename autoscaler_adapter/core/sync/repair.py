@@ -43,19 +43,25 @@ def repair(
         for listed in listing.machines
         if listed.state is not State.DELETING
     }
-    kept = []
+    kept, orphaned = [], list(pool.status.orphaned_tokens)
     for machine in pool.machines:
         key = machine.provider_id if listing.group else machine.name
         if key in alive:
             alive.remove(key)
             found = Machine(machine.name, Phase.CREATING, now, machine.recorded_at, created_at=now)
             found = replace(
-                found, inherited_at=machine.inherited_at, former_names=machine.former_names
+                found,
+                inherited_at=machine.inherited_at,
+                former_names=machine.former_names,
+                tokens=machine.tokens,
             )
             kept.append(replace(found, provider_id=key if listing.group else "", adopted=True))
         elif machine.phase in (Phase.REQUESTED, Phase.FAILED) and not machine.listed:
             kept.append(replace(machine, provider_id=""))
-    rebuilt = replace(pool, machines=MachineIndex().changed(kept), corruption=None)
+        else:
+            orphaned += machine.tokens
+    status = replace(pool.status, orphaned_tokens=tuple(orphaned))
+    rebuilt = replace(pool, machines=MachineIndex().changed(kept), status=status, corruption=None)
     if seen := observe(
         rebuilt, now, spec=spec, listing=listing, owner=owner, limit=2 * MAX_RECORDS
     ):

@@ -5,7 +5,7 @@ from typing import Any
 
 from autoscaler_adapter.core.model.checksum import Checksums
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault
-from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Sighting, Tombstone
+from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Sighting, Token, Tombstone
 from autoscaler_adapter.core.model.pool import (
     Corruption,
     Group,
@@ -39,6 +39,12 @@ _SIGHTING = Record(
     node=Field("node", TEXT, ""),
     ambiguous=Field("ambiguous", BOOL, False),
 )
+_TOKEN = Record(
+    Token,
+    id=Field("id", TEXT),
+    expires_at=Field("expiresAt", TIME),
+    deleted=Field("deleted", BOOL, False),
+)
 
 MACHINE = Record(
     Machine,
@@ -63,6 +69,9 @@ MACHINE = Record(
     sighting=Field("sighting", _SIGHTING, None),
     unregistered=Field("unregistered", BOOL, False),
     node_ready=Field("nodeReady", BOOL, None),
+    tokens=Field("tokens", tuple_of(_TOKEN), ()),
+    join_failing=Field("joinFailing", BOOL, False),
+    certificate_request=Field("certificateRequest", TEXT, ""),
 )
 TOMBSTONE = Record(
     Tombstone,
@@ -115,6 +124,7 @@ _STATUS = Record(
     announced=Field("announced", tuple_of(TEXT), ()),
     group=Field("group", _GROUP, None),
     leaving=Field("leaving", _LEAVING, None),
+    orphaned_tokens=Field("orphanedTokens", tuple_of(_TOKEN), ()),
 )
 
 

@@ -1,0 +1,110 @@
+"""When a machine gets a bootstrap token, and when the token is deleted.
+
+A token's ID is stored before its Secret is made, so any leader can delete it without reading one.
+The secret half is never stored, so a new leader that repeats a create must make another token. It
+keeps the earlier ones, since any of them may be on a machine that is booting.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from autoscaler_adapter.core.model.change import ChangeBuilder
+from autoscaler_adapter.core.model.errors import Fault
+from autoscaler_adapter.core.model.machine import Machine, Phase, Token
+from autoscaler_adapter.core.model.names import derives
+from autoscaler_adapter.core.model.pool import Change, Pool
+from autoscaler_adapter.core.nodes.node import NodeIndex
+from autoscaler_adapter.core.sync.plan import awaiting_create
+from autoscaler_adapter.util.text import some
+
+TOKENS_PER_MACHINE = 5
+
+
+def serves_a_retry(machine: Machine, token: Token, ttl: float, now: float) -> bool:
+    """Whether a machine that is made now would still have time to join with it."""
+    return token in machine.tokens and token.expires_at - now >= ttl / 2
+
+
+def has_room(machine: Machine) -> bool:
+    return len(_undeleted(machine)) < TOKENS_PER_MACHINE
+
+
+def record_token(pool: Pool, now: float, *, name: str, token: Token) -> Change | None:
+    """Before its Secret is made."""
+    machine, builder = awaiting_create(pool, name), ChangeBuilder(pool, now)
+    if machine and token not in machine.tokens and has_room(machine):
+        tokens = (*_undeleted(machine), token)
+        builder.put(replace(machine, tokens=tokens), f"making the token {token.id}")
+    return builder.change("token")
+
+
+def disown_token(pool: Pool, now: float, *, token: Token) -> Change | None:
+    """Its ID turned out to be that of somebody else's token, which must never be deleted."""
+    if pool.corruption:
+        return None
+    builder, what = ChangeBuilder(pool, now), f"the token {token.id} is not ours"
+    for machine in pool.machines.unsettled:
+        builder.put(replace(machine, tokens=_without(machine.tokens, {token.id})), what)
+    builder.update(orphaned_tokens=_without(pool.status.orphaned_tokens, {token.id}))
+    return builder.change("token")
+
+
+def record_join_fault(pool: Pool, now: float, *, name: str, fault: Fault | None) -> Change | None:
+    """Whatever its kind, it is retried until `timeouts.create`. None says that it has passed."""
+    machine, builder = awaiting_create(pool, name), ChangeBuilder(pool, now)
+    if machine and fault:
+        waiting = replace(machine.with_error(fault), join_failing=True)
+        builder.put(waiting, f"waits for a token ({fault})")
+    elif machine and machine.join_failing:
+        builder.put(replace(machine, error=None, join_failing=False), "has its token")
+    return builder.change("token")
+
+
+def tokens_to_delete(pool: Pool, index: NodeIndex, now: float) -> Iterator[Token]:
+    """Also in a paused pool. In a corrupt one they only expire, as nothing can be recorded."""
+    if pool.corruption:
+        return
+    yield from pool.status.orphaned_tokens
+    for machine in pool.machines.unsettled:
+        if tokens := _undeleted(machine):
+            spent = machine.phase is Phase.FAILED or _done_with_tokens(machine, index)
+            yield from (token for token in tokens if spent or token.expires_at <= now)
+
+
+def record_deleted(
+    pool: Pool, now: float, *, ids: Collection[str], index: NodeIndex
+) -> Change | None:
+    """A machine that may yet try to join remembers its last token, to explain why it cannot."""
+    if pool.corruption:
+        return None
+    builder = ChangeBuilder(pool, now)
+    for machine in pool.machines.unsettled:
+        if not machine.tokens:
+            continue
+        left = _without(_undeleted(machine), ids)
+        if not left and not _done_with_tokens(machine, index):
+            left = (replace(machine.tokens[-1], deleted=True),)
+        if deleted := [token.id for token in _undeleted(machine) if token.id in ids]:
+            builder.put(replace(machine, tokens=left), f"deleted the token {some(deleted)}")
+        elif not left and machine.wanted:
+            builder.put(replace(machine, tokens=()), "its Node is Ready")
+    if orphaned := [token.id for token in pool.status.orphaned_tokens if token.id in ids]:
+        builder.update(orphaned_tokens=_without(pool.status.orphaned_tokens, ids))
+        builder.note(f"deleted the token of a gone machine: {some(orphaned)}")
+    return builder.change("token")
+
+
+def _done_with_tokens(machine: Machine, index: NodeIndex) -> bool:
+    # A Node that is older than the request, and has another name, was left with a reused id.
+    return not machine.wanted or any(
+        node.ready and (derives(node.name, machine.name) or node.created_at >= machine.recorded_at)
+        for node in index.of(machine)
+    )
+
+
+def _undeleted(machine: Machine) -> tuple[Token, ...]:
+    return tuple(token for token in machine.tokens if not token.deleted)
+
+
+def _without(tokens: tuple[Token, ...], ids: Collection[str]) -> tuple[Token, ...]:
+    return tuple(token for token in tokens if token.id not in ids)
