@@ -1,0 +1,138 @@
+"""The XML that defines a machine's guest and volumes."""
+
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from urllib.parse import urlsplit
+from xml.etree.ElementTree import Element, SubElement, fromstring, tostring
+
+from autoscaler_adapter.drivers.backends.libvirt.identity import Identity
+from autoscaler_adapter.drivers.backends.libvirt.settings import LibvirtSettings
+
+ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
+_METADATA = "urn:autoscaler-adapter:libvirt:1"
+_LOG_FOLDER = "/var/log/libvirt/qemu"
+
+
+@dataclass(frozen=True, slots=True)
+class Size:
+    cpus: int
+    memory: int
+    arch: str  # as libvirt names it
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    path: PurePosixPath
+    format: str
+    capacity: int
+
+
+@dataclass(frozen=True, slots=True)
+class Platform:
+    """What one host builds the pool's guests from."""
+
+    uri: str
+    kvm: bool
+    image: Image
+
+    @property
+    def privileged(self) -> bool:
+        """A session daemon can neither join the host's networks nor write to its log folder."""
+        return urlsplit(self.uri).path == "/system"
+
+
+def guest_xml(
+    machine: Identity, size: Size, platform: Platform, settings: LibvirtSettings
+) -> bytes:
+    guest = Element("domain", type="kvm" if platform.kvm else "qemu")
+    _add(guest, "name", machine.name)
+    _add(guest, "uuid", machine.uuid)
+    _add(guest, "title", f"Node of pool {machine.pool} in cluster {machine.cluster}")
+    _add(
+        _add(guest, "metadata"),
+        f"{{{_METADATA}}}machine",
+        cluster=machine.cluster,
+        pool=machine.pool,
+        storagePool=settings.storage_pool,
+    )
+    _add(guest, "memory", str(size.memory), unit="bytes")
+    _add(guest, "vcpu", str(size.cpus))
+    _add(_add(guest, "features"), "acpi")
+    cpu = _add(guest, "cpu", mode="host-passthrough" if platform.kvm else "maximum")
+    devices = _add(guest, "devices")
+    if size.arch == "x86_64":
+        _add(_add(guest, "os"), "type", "hvm", arch=size.arch, machine="q35")
+        _add(_add(devices, "video"), "model", type="vga")  # some images' GRUB needs a screen
+        if not platform.kvm:  # five-level paging is slow to emulate
+            _add(cpu, "feature", policy="disable", name="la57")
+    else:
+        _add(_add(guest, "os", firmware="efi"), "type", "hvm", arch=size.arch, machine="virt")
+
+    # By path, since libvirt's AppArmor helper grants no access to a disk that is named by pool.
+    folder = platform.image.path.parent
+    _add_disk(devices, "vda", folder / machine.disk, "qcow2")
+    # Not a CD-ROM: the kernels of cloud images may lack its driver.
+    _add(_add_disk(devices, "vdb", folder / machine.seed, "raw"), "readonly")
+    _add_interface(devices, machine, platform, settings)
+    serial = _add(devices, "serial", type="pty")
+    if platform.privileged:
+        _add(serial, "log", file=f"{_LOG_FOLDER}/{machine.name}-console.log", append="on")
+    agent = _add(devices, "channel", type="unix")
+    _add(agent, "target", type="virtio", name="org.qemu.guest_agent.0")
+    _add(_add(devices, "rng", model="virtio"), "backend", "/dev/urandom", model="random")
+    _add(devices, "controller", type="usb", model="none")
+    _add(devices, "memballoon", model="none")  # the kubelet counts on all of its memory
+    return tostring(guest)
+
+
+def storage_pool_of(guest: str) -> str | None:
+    """The storage pool that a guest's volumes were made in."""
+    mark = fromstring(guest).find(f"metadata/{{{_METADATA}}}machine")
+    return None if mark is None else mark.get("storagePool")
+
+
+def volume_xml(name: str, capacity: int, backing: Image | None = None) -> bytes:
+    """A raw volume, or with `backing` a qcow2 overlay. Only its owner can read it."""
+    volume = Element("volume")
+    _add(volume, "name", name)
+    _add(volume, "capacity", str(capacity))
+    _add(volume, "allocation", "0")
+    target = _add(volume, "target")
+    _add(target, "format", type="qcow2" if backing else "raw")
+    _add(_add(target, "permissions"), "mode", "0600")
+    if backing:
+        _add(target, "compat", "1.1")  # the older format cannot discard
+        store = _add(volume, "backingStore")
+        _add(store, "path", str(backing.path))
+        _add(store, "format", type=backing.format)
+    return tostring(volume)
+
+
+def _add_disk(devices: Element, device: str, path: PurePosixPath, disk_format: str) -> Element:
+    disk = _add(devices, "disk", type="file", device="disk")
+    _add(disk, "driver", name="qemu", type=disk_format, discard="unmap")
+    _add(disk, "source", file=str(path))
+    _add(disk, "target", dev=device, bus="virtio")
+    return disk
+
+
+def _add_interface(
+    devices: Element, machine: Identity, platform: Platform, settings: LibvirtSettings
+) -> None:
+    if settings.bridge:
+        interface = _add(devices, "interface", type="bridge")
+        _add(interface, "source", bridge=settings.bridge)
+    elif settings.network or platform.privileged:
+        interface = _add(devices, "interface", type="network")
+        _add(interface, "source", network=settings.network or "default")
+    else:
+        interface = _add(devices, "interface", type="user")
+    _add(interface, "mac", address=machine.mac)
+    _add(interface, "model", type="virtio")
+    _add(interface, "rom", enabled="no")  # a guest with a bad disk must not boot from the network
+
+
+def _add(parent: Element, tag: str, text: str | None = None, /, **attributes: str) -> Element:
+    child = SubElement(parent, tag, attributes)
+    child.text = text
+    return child

@@ -1,0 +1,109 @@
+"""What virsh's output says that a host holds, and what that means for a listing."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from autoscaler_adapter.drivers import ErrorKind, Fault, Listed, State
+from autoscaler_adapter.drivers.backends.libvirt.identity import Identity, volume_owner
+
+# virDomainState, in order.
+_STATES = (
+    "no state",
+    "running",
+    "running",
+    "paused",
+    "shutting down",
+    "shut off",
+    "crashed",
+    "suspended",
+)
+_SHUT_OFF = "shut off"
+_PAUSED_BY_IO_ERROR = "5"
+_ONLY_VOLUMES = Fault(ErrorKind.TRANSIENT, "its guest is gone, and only its volumes are left")
+
+
+@dataclass(frozen=True, slots=True)
+class Guest:
+    uuid: str
+    name: str
+    state: str
+    finished: bool
+    """It starts with its host, which is what the last step of a create sets."""
+    memory: int
+    """Known only if it was asked for."""
+
+    @property
+    def active(self) -> bool:
+        return self.state != _SHUT_OFF
+
+    @property
+    def progress(self) -> tuple[bool, bool, bool]:
+        """Orders the copies of one guest, which a migration or a late create can leave."""
+        return self.state == "running", self.active, self.finished
+
+
+@dataclass(frozen=True, slots=True)
+class Inventory:
+    guests: Mapping[str, Guest]
+    """Everybody's, by UUID."""
+    volumes: Sequence[str]
+    """Everybody's in the storage pool."""
+
+    def machines(self, cluster: str, pool: str) -> list[Identity]:
+        """The pool's machines that have a guest here."""
+        named = ((Identity(cluster, pool, g.name), g) for g in self.guests.values())
+        return [machine for machine, guest in named if machine.uuid == guest.uuid]
+
+
+def parse_inventory(volumes: str, autostarted: str, stats: str, guests: str) -> Inventory:
+    """From the output of `vol-list`, `list --autostart`, `domstats` and `list`."""
+    records = {
+        name: dict(re.findall(r"^ +(\S+)=(.*)$", fields, re.MULTILINE))
+        for name, fields in re.findall(r"^Domain: '(.*)'\n((?: .*\n)*)", stats, re.MULTILINE)
+    }
+    finished = set(autostarted.split())
+    found = {}
+    for uuid, name in re.findall(r"^([0-9a-f-]{36}) +(.*?) *$", guests, re.MULTILINE):
+        record = records.get(name, {})
+        memory = int(record.get("balloon.maximum", 0)) * 1024
+        found[uuid] = Guest(uuid, name, _state(record), uuid in finished, memory)
+    return Inventory(found, parse_volumes(volumes))
+
+
+def parse_volumes(table: str) -> list[str]:
+    # This cuts a name at its first space, which none of ours has.
+    return re.findall(r"^ *(\S+)  ", table, re.MULTILINE)
+
+
+def listing(cluster: str, pool: str, hosts: Iterable[Inventory]) -> list[Listed]:
+    """Every machine of which anything exists, so that whatever a crash left can be deleted."""
+    copies: dict[Identity, list[Guest]] = {}
+    for host in hosts:
+        for machine in host.machines(cluster, pool):
+            copies.setdefault(machine, []).append(host.guests[machine.uuid])
+        for volume in host.volumes:
+            if owner := volume_owner(cluster, pool, volume):
+                copies.setdefault(owner, [])
+    return [_listed(machine, guests) for machine, guests in copies.items()]
+
+
+def _listed(machine: Identity, copies: Sequence[Guest]) -> Listed:
+    name, provider_id = machine.name, machine.provider_id
+    if not copies:
+        return Listed(name, State.FAILED, provider_id, _ONLY_VOLUMES, backend_state="no guest")
+    guest = max(copies, key=lambda copy: copy.progress)
+    if guest.state == "running":
+        return Listed(name, State.RUNNING, provider_id)
+    state = State.STOPPED if guest.finished else State.CREATING
+    return Listed(name, state, provider_id, backend_state=guest.state)
+
+
+def _state(record: Mapping[str, str]) -> str:
+    if "state.state" not in record:  # it was defined after the statistics were read
+        return _SHUT_OFF
+    number = int(record["state.state"])
+    state = _STATES[number] if number < len(_STATES) else f"state {number}"
+    if state == "paused" and record.get("state.reason") == _PAUSED_BY_IO_ERROR:
+        return "paused by an I/O error, such as a full storage pool"
+    return state
