@@ -6,7 +6,7 @@ tree is built from the parser's events, which lets every limit apply before memo
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -40,6 +40,9 @@ class Item:
 
     value: "str | list[Item] | dict[str, Item]"
     line: int = field(compare=False)
+    # An alias or `defaults` can bring a value to other keys than those that it was typed under.
+    typed_at: KeyPath = field(default=(), compare=False)
+    alias_of: "Item | None" = field(default=None, compare=False)  # set for text only
 
     def child(self, key: str | int) -> "Item | None":
         if isinstance(self.value, dict) and isinstance(key, str):
@@ -47,6 +50,15 @@ class Item:
         if isinstance(self.value, list) and isinstance(key, int) and key < len(self.value):
             return self.value[key]
         return None
+
+    def find(self, *keys: str | int) -> "Item | None":
+        item, followed = self.locate(keys)
+        return item if followed == keys else None
+
+    def without(self, key: str) -> "Item":
+        if not isinstance(self.value, dict):
+            return self
+        return replace(self, value={name: v for name, v in self.value.items() if name != key})
 
     def locate(self, keys: KeyPath) -> tuple["Item", KeyPath]:
         """Follow those of the keys that the file has, and return them with what they lead to."""
@@ -148,11 +160,12 @@ class _Builder:
             if known is None:
                 self._stop(line, "this alias has no anchor above it; quote text that starts with *")
             self._spend(line, known.values, known.text, depth + known.height)
-            return Item(known.item.value, line)
+            is_text = isinstance(known.item.value, str)
+            return Item(known.item.value, line, keys, known.item if is_text else None)
 
         values, text, deepest = self._values, self._text, self._deepest
         self._deepest = depth
-        item = Item(self._value(event, line, keys, depth), line)
+        item = Item(self._value(event, line, keys, depth), line, keys)
         if event.anchor:
             self._anchors[event.anchor] = _Anchored(
                 item, self._values - values, self._text - text, self._deepest - depth
@@ -192,7 +205,7 @@ class _Builder:
                 message = f"already set on line {own[name].line}; keep one of the two"
                 self.problems.append(Problem(key.line, (*keys, name), message))
             else:
-                own[name] = Item(item.value, key.line)
+                own[name] = Item(item.value, key.line, item.typed_at, item.alias_of)
         return inherited | own
 
     def _merged(self, item: Item) -> dict[str, Item]:

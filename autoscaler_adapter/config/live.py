@@ -18,10 +18,16 @@ _RETRY_AFTER = 10.0
 
 
 class LiveConfig:
-    def __init__(self, path: Path, driver_model: DriverModels) -> None:
-        self._path, self._driver_model = path, driver_model
+    def __init__(
+        self,
+        path: Path,
+        driver_model: DriverModels,
+        check: Callable[[Config], None] = lambda _: None,
+    ) -> None:
+        """`check` may refuse a config that has loaded, by raising ConfigError."""
+        self._path, self._driver_model, self._check = path, driver_model, check
         self._watch = Watch(path)
-        self.current = load(path, driver_model=driver_model)
+        self.current = self._load()
 
     def reload_soon(self) -> None:
         self._watch.ask()
@@ -49,9 +55,14 @@ class LiveConfig:
                 log.error("the config was not reloaded", cause=result.cause)
             show(invalid + waiting)
 
+    def _load(self) -> Config:
+        config = load(self._path, driver_model=self._driver_model)
+        self._check(config)
+        return config
+
     def _read(self) -> Config | Condition:
         try:
-            return load(self._path, driver_model=self._driver_model)
+            return self._load()
         except ConfigError as error:
             return not_applied("the last valid config", error)
         except Exception as error:  # a driver's own validator may raise anything

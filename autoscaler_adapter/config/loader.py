@@ -2,16 +2,19 @@
 
 import builtins
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
 from platformdirs import user_state_path
 
+from autoscaler_adapter.config.defaults import with_defaults
 from autoscaler_adapter.config.document import Item, parse, read_bytes
 from autoscaler_adapter.config.fields import Settings, is_empty
+from autoscaler_adapter.config.launch import launch_hash
 from autoscaler_adapter.config.node import NodeConfig
-from autoscaler_adapter.config.problems import MAX_PROBLEMS, ConfigError, KeyPath, Problem
+from autoscaler_adapter.config.origins import at_origins
+from autoscaler_adapter.config.problems import ConfigError, KeyPath, Problem
 from autoscaler_adapter.config.references import Resolver
 from autoscaler_adapter.config.secrets import fingerprint
 from autoscaler_adapter.config.sections import (
@@ -30,6 +33,7 @@ S = TypeVar("S", bound=Settings)
 DriverModels = Callable[[str], type[Settings]]
 
 _SERVING_SECTIONS = ("grpc", "http", "kubernetes")
+_ENOUGH_PROBLEMS = 20_000  # many are one and the same, typed under `defaults`
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +76,7 @@ class Config:
     gpu_label: str
     specs: Mapping[str, PoolSpec]
     pools: Mapping[str, PoolConfig]
-    # For showing the file: as it was typed, and as it was understood.
+    # For showing the file: as it was typed but with `defaults` merged, and as it was understood.
     document: Item = field(repr=False, compare=False)
     sections: Sections = field(repr=False, compare=False)
 
@@ -82,7 +86,8 @@ def load(path: Path, *, driver_model: DriverModels | None = None) -> Config:
 
     With `driver_model`, every value is needed and drivers' keys are checked too. Without it, the
     result is for a command that does not serve: drivers' keys wait until `settings` is called,
-    and a section that only `serve` uses has its defaults if a `${...}` in it cannot be resolved.
+    no pool has a launch hash, and a section that only `serve` uses, such as a pool's `join`, is
+    left out if a `${...}` in it cannot be resolved.
     """
     return from_document(path, *parse(path, read_bytes(path)), driver_model)
 
@@ -91,20 +96,26 @@ def from_document(
     path: Path, document: Item, problems: list[Problem], driver_model: DriverModels | None = None
 ) -> Config:
     file = path.absolute()
+    document, misplaced = with_defaults(path, document)
     needed = document if driver_model else _without_unresolved(document, file.parent)
     sections, invalid = validate(Sections, needed, (), file.parent, optional=_under_driver)
-    problems += invalid
-    problems += _duplicate_pools(document, file.parent)
+    problems += [*misplaced, *invalid, *_duplicate_pools(document, file.parent)]
     if driver_model:
+        problems += _joins_without_cluster(document)
         problems += _driver_problems(document, file.parent, driver_model)
     if sections is None or problems:
-        raise ConfigError(path, problems)
+        raise ConfigError(path, at_origins(document, problems))
 
-    pools = {}
+    pools, specs = {}, {}
     for pool, (keys, item) in zip(sections.pools, _of_each_pool(document, "driver"), strict=True):
-        driver = DriverConfig(pool.driver.type, _without(item, "type"), file, keys)
+        driver = DriverConfig(pool.driver.type, item.without("type"), file, keys)
         typed, _ = document.locate(keys[:-1])
         pools[pool.name] = PoolConfig(pool.name, pool.node, driver, fingerprint(typed))
+        spec = pool.spec(sections.gpu_label, sections.reconcile.lost_after)
+        if driver_model:
+            launch_keys = driver_model(driver.type).launch_keys
+            spec = replace(spec, launch_hash=launch_hash(typed, launch_keys))
+        specs[pool.name] = spec
     return Config(
         path=file,
         cluster=sections.cluster,
@@ -115,10 +126,7 @@ def from_document(
         reconcile=sections.reconcile,
         kubernetes=sections.kubernetes,
         gpu_label=sections.gpu_label,
-        specs={
-            pool.name: pool.spec(sections.gpu_label, sections.reconcile.lost_after)
-            for pool in sections.pools
-        },
+        specs=specs,
         pools=pools,
         document=document,
         sections=sections,
@@ -130,19 +138,19 @@ def _under_driver(keys: KeyPath) -> bool:
     return len(keys) > 3 and (keys[0], keys[2]) == ("pools", "driver") and keys[3] != "type"
 
 
-def _without(item: Item, key: str) -> Item:
-    if not isinstance(item.value, dict):
-        return item
-    return Item({name: child for name, child in item.value.items() if name != key}, item.line)
-
-
 def _without_unresolved(document: Item, folder: Path) -> Item:
-    for name in _SERVING_SECTIONS:
-        if section := document.child(name):
-            resolver = Resolver(folder)
+    def resolvable(parent: Item, key: str) -> Item:
+        resolver = Resolver(folder)
+        if section := parent.child(key):
             resolver.resolve(section, ())
-            if resolver.problems:
-                document = _without(document, name)
+        return parent.without(key) if resolver.problems else parent
+
+    for name in _SERVING_SECTIONS:
+        document = resolvable(document, name)
+    pools = document.child("pools")
+    if isinstance(document.value, dict) and pools and isinstance(pools.value, list):
+        pools = replace(pools, value=[resolvable(pool, "join") for pool in pools.value])
+        document = replace(document, value=document.value | {"pools": pools})
     return document
 
 
@@ -174,20 +182,31 @@ def _duplicate_pools(document: Item, folder: Path) -> Iterator[Problem]:
             lines[name] = item.line
 
 
+def _joins_without_cluster(document: Item) -> Iterator[Problem]:
+    kubernetes = document.child("kubernetes")
+    if kubernetes and not is_empty(kubernetes.value):
+        return
+    for keys, item in _of_each_pool(document, "join"):
+        if isinstance(item.value, dict):
+            cause = "needs kubernetes, since each machine's token is made in the cluster"
+            hint = "add `kubernetes: {inCluster: true}`, or a kubeconfig"
+            yield Problem(item.line, keys, cause, hint)
+
+
 def _driver_problems(document: Item, folder: Path, driver_model: DriverModels) -> list[Problem]:
     problems: list[Problem] = []
     taken: dict[tuple[str, Hashable], int] = {}
     for keys, item in _of_each_pool(document, "driver"):
         kind = item.child("type")
         name = _text(kind, folder)
-        if kind is None or name is None or len(problems) > MAX_PROBLEMS:
+        if kind is None or name is None or len(problems) > _ENOUGH_PROBLEMS:
             continue
         try:
             model = driver_model(name)
         except AdapterError as error:
             problems.append(Problem(kind.line, (*keys, "type"), error.cause, error.hint))
             continue
-        settings, invalid = validate(model, _without(item, "type"), keys, folder)
+        settings, invalid = validate(model, item.without("type"), keys, folder)
         problems += invalid
         if settings is None or (identity := settings.backend_identity()) is None:
             continue

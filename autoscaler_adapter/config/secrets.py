@@ -25,4 +25,8 @@ def _without_secrets(item: Item, key: str) -> object:
         return [_without_secrets(child, key) for child in item.value]
     if SECRET_KEY.search(key) and "${" not in item.value:
         return None
-    return _PASSWORD_IN_TEXT.sub(r"\g<user>@", item.value)
+    return without_passwords(item.value)
+
+
+def without_passwords(text: str) -> str:
+    return _PASSWORD_IN_TEXT.sub(r"\g<user>@", text)

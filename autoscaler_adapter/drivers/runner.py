@@ -116,7 +116,7 @@ class DriverRunner:
             description = sanitize.description(described)
         for warning in description.warnings:
             if warning not in self._warnings:
-                log.warning("the description is incomplete", pool=self._pool, cause=warning)
+                log.warning("the description has a warning", pool=self._pool, cause=warning)
         self._warnings = description.warnings
         return description
 

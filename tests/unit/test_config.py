@@ -121,7 +121,7 @@ def test_the_template_offers_the_capacity_less_what_is_reserved(read):
     whole = {"pods": "110", "nvidia.com/gpu": "2", "example.com/fpga": "1", "hugepages-2Mi": "1Gi"}
     assert read(text + "gpuLabel: example.com/gpu").specs["general"].template == Template(
         capacity={"cpu": "500m", "memory": "16Gi", "ephemeral-storage": "80G", **whole},
-        allocatable={"cpu": "400m", "memory": "15872Mi", "ephemeral-storage": "79G", **whole},
+        allocatable={"cpu": "400m", "memory": "14848Mi", "ephemeral-storage": "79G", **whole},
         labels={
             "kubernetes.io/os": "linux",
             "kubernetes.io/arch": "arm64",
@@ -200,7 +200,7 @@ MISTAKES = [
     (edited("bootTime", "bootime"), "12: pools[0].driver.bootime: unknown key; did you mean bootT"),
     (edited("toy", "boy"), "11: pools[0].driver.type: no such driver; write toy"),
     (edited("      type: toy\n", ""), "10: pools[0].driver.type: missing;"),
-    (edited("      cpu: 500m\n", ""), "6: pools[0].node.cpu: missing;"),
+    (CLEAN + "    join: {method: k3s, server: 'https://a'}", "13: pools[0].join: needs kubernetes"),
     (edited("16Gi", "16GB"), "8: pools[0].node.memory: '16GB' is not a quantity;"),
     (edited("16Gi", "16"), "8: pools[0].node.memory: '16' is less than a megabyte; give the unit"),
     (edited("500m", "500M"), "7: pools[0].node.cpu: '500M' is not a number of cores;"),
@@ -259,7 +259,7 @@ def test_a_mistake_gets_one_message_with_its_line_and_a_hint(report, text, start
 def test_every_problem_is_reported_at_once_in_the_files_order(report):
     text = with_driver("bootTime: soon").replace("16Gi", "16GB").replace("prod", "${NO_SUCH_NAME}")
     lines = report(text + "    min: 0\n  - {name: general, max: -1}")
-    assert [line.split(":")[0] for line in lines] == ["1", "8", "12", "13", "14", "14", "14", "14"]
+    assert [line.split(":")[0] for line in lines] == ["1", "8", "12", "13", "14", "14", "14"]
 
 
 def test_a_missing_file_points_to_init(tmp_path):
@@ -288,7 +288,15 @@ PAST_A_LIMIT = {
     ),
     "values by aliases": (doubling("x", 25), "more than 200,000 keys and values"),
     "text by aliases": (doubling("x" * 2**20, 5), "16 MiB of text"),
-    "mistakes": ("cluster: a\npools: [" + "{}," * 6_000 + "]", "holds 24,000 mistakes"),
+    "mistakes": ("cluster: a\npools: [" + "{}," * 8_000 + "]", "holds 24,000 mistakes"),
+    "values by defaults": (
+        f"cluster: a\ndefaults: {{a: [{'1,' * 1_000}]}}\npools: [{'{},' * 200}]",
+        "2: defaults: more than 200,000 keys and values",
+    ),
+    "text by defaults": (
+        f"cluster: a\ndefaults: {{a: {'x' * 2**20}}}\npools: [{'{},' * 16}]",
+        "16 MiB of text",
+    ),
     "problems": (CLEAN + "".join(f"key{i}: 1\n" for i in range(500)), "there are more problems"),
 }
 
@@ -340,6 +348,8 @@ def test_a_command_that_does_not_serve_needs_only_the_values_that_it_uses(read, 
     config = read(text, driver_model=None)
     with pytest.raises(ConfigError, match="UNSET_A is not set"):
         driver_of(config)
+    joining = CLEAN + "    join:\n      method: k3s\n      server: ${UNSET_D}\n"
+    assert read(joining, driver_model=None).specs["general"].join is None
     [line] = report(text + "mongo:\n  uri: ${UNSET_C}", driver_model=None)
     assert "UNSET_C is not set" in line
 
@@ -506,7 +516,7 @@ def test_in_an_incident_the_database_is_never_guessed(tmp_path, rest, old, new):
 
 
 def test_in_an_incident_a_valid_file_is_read_whole(read):
-    config = read(CLEAN)
+    config = read(CLEAN, driver_model=None)
     assert load_for_incident(config.path) == (config, None)
 
 

@@ -1,0 +1,80 @@
+"""What pools share: `defaults` is merged under each pool, and `x-` keys only hold anchors."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from autoscaler_adapter.config.document import MAX_TEXT, MAX_VALUES, MIB, Item
+from autoscaler_adapter.config.fields import is_empty
+from autoscaler_adapter.config.problems import ConfigError, Problem
+
+IGNORED_PREFIX = "x-"
+_TOO_LARGE = (
+    f"more than {MAX_VALUES:,} keys and values or {MAX_TEXT // MIB} MiB of text, "
+    "with these written out for each pool; use fewer"
+)
+
+
+def with_defaults(file: Path, document: Item) -> tuple[Item, list[Problem]]:
+    """The file as if each pool had all its keys typed out. Every value keeps its line."""
+    if not isinstance(document.value, dict):
+        return document, []
+    top = {k: v for k, v in document.value.items() if not k.startswith(IGNORED_PREFIX)}
+    defaults, pools = top.pop("defaults", None), top.get("pools")
+    problems = []
+    if defaults and isinstance(defaults.value, dict):
+        if name := defaults.child("name"):
+            cause, hint = "pools cannot share a name", "give each pool its own"
+            problems.append(Problem(name.line, ("defaults", "name"), cause, hint))
+        if pools and isinstance(pools.value, list):
+            if _too_large(defaults, len(pools.value), document):
+                raise ConfigError(file, [Problem(defaults.line, ("defaults",), _TOO_LARGE)])
+            shared = defaults.without("name")
+            top["pools"] = replace(pools, value=[_pool(shared, pool) for pool in pools.value])
+    elif defaults and not is_empty(defaults.value):
+        hint = "write a pool's keys under it, as `key: value` lines"
+        problems.append(Problem(defaults.line, ("defaults",), "not a mapping", hint))
+    return replace(document, value=top), problems
+
+
+def _pool(defaults: Item, pool: Item) -> Item:
+    shared_type, own_type = _driver_type(defaults), _driver_type(pool)
+    if shared_type and own_type and shared_type != own_type:
+        # Even a key that both drivers have, such as a token, is not meant for the other.
+        defaults = defaults.without("driver")
+    return _merged(defaults, pool)
+
+
+def _driver_type(pool: Item) -> object:
+    kind = pool.find("driver", "type")
+    return None if kind is None or is_empty(kind.value) else kind.value
+
+
+def _merged(default: Item, own: Item) -> Item:
+    if not (isinstance(default.value, dict) and isinstance(own.value, dict)):
+        return own
+    keys = dict(default.value)
+    for key, item in own.value.items():
+        if key not in keys:
+            keys[key] = item
+        elif not is_empty(item.value):
+            keys[key] = _merged(keys[key], item)
+        elif item.value:  # `null` drops a default. No value at all is often a commented-out one
+            del keys[key]
+    return replace(own, value=keys)
+
+
+def _too_large(defaults: Item, pools: int, document: Item) -> bool:
+    values, text = _size(document)
+    each_values, each_text = _size(defaults)
+    return values + pools * each_values > MAX_VALUES or text + pools * each_text > MAX_TEXT
+
+
+def _size(item: Item) -> tuple[int, int]:
+    """The number of keys and values, and the length of their text."""
+    if isinstance(item.value, str):
+        return 1, len(item.value)
+    if isinstance(item.value, dict):
+        sizes = [*map(_size, item.value.values()), *((1, len(key)) for key in item.value)]
+    else:
+        sizes = [*map(_size, item.value)]
+    return 1 + sum(values for values, _ in sizes), sum(text for _, text in sizes)
