@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from autoscaler_adapter.config import KubernetesConfig
 from autoscaler_adapter.core.model.conditions import Condition, ConditionType
+from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.doctor import rbac
 from autoscaler_adapter.doctor.autoscaler import (
     DEFAULT_NAMESPACE,
@@ -19,20 +20,24 @@ from autoscaler_adapter.doctor.autoscaler import (
 )
 from autoscaler_adapter.doctor.autoscaler_status import of_status, status_in
 from autoscaler_adapter.doctor.findings import Json, Report, not_checked, of_condition
+from autoscaler_adapter.doctor.silence import Stopwatch
 from autoscaler_adapter.doctor.templates import RealNode, real_node
 from autoscaler_adapter.kube.client import KubeError, connect, explained
 
 _PAGE = 500
 _REQUESTS_AT_ONCE = 8
 _REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"  # they store nothing
+_OWN_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"  # open to every account
 _POD = "the autoscaler's pod, rights and status"
 
 
 class Inspection:
-    """Every request ends by `deadline`, on the loop's clock."""
+    """Every request ends by the stopwatch's deadline."""
 
-    def __init__(self, pools: Sequence[str], report: Report, deadline: float) -> None:
-        self._pools, self._report, self._deadline = pools, report, deadline
+    def __init__(self, specs: Mapping[str, PoolSpec], report: Report, stopwatch: Stopwatch) -> None:
+        self._pools, self._report = list(specs), report
+        self._joins = any(spec.join for spec in specs.values())
+        self._stopwatch = stopwatch
         self._slots = asyncio.Semaphore(_REQUESTS_AT_ONCE)
         self._unavailable = False
 
@@ -41,9 +46,11 @@ class Inspection:
     ) -> tuple[Sequence[RealNode], Sequence[Autoscaler]]:
         """Add the findings about the autoscaler to the report. Return the Nodes, and its pods."""
         with self._attempt("kubernetes", "anything in Kubernetes"):
-            timeout = self._deadline - asyncio.get_running_loop().time()
-            async with connect(config, timeout) as self._kube:
-                return await asyncio.gather(self._nodes(), self._autoscalers())
+            async with connect(config, self._stopwatch.timeout) as self._kube:
+                nodes, autoscalers, _ = await asyncio.gather(
+                    self._nodes(), self._autoscalers(), self._own_rights()
+                )
+                return nodes, autoscalers
         return (), ()
 
     @contextmanager
@@ -55,6 +62,12 @@ class Inspection:
             except KubeError as error:
                 if error.status == HTTPStatus.NOT_FOUND:
                     self._skip(subject, what, "it has not been written")
+                elif not error.status and (
+                    late := self._stopwatch.timed_out("kubernetes", error.cause)
+                ):
+                    self._report.add([] if self._unavailable else [late])
+                    self._unavailable = True
+                    self._skip(subject, what, "doctor timed out")
                 elif error.status == HTTPStatus.FORBIDDEN or self._unavailable:
                     self._skip(subject, what, error.cause, error.hint)
                 else:
@@ -124,11 +137,22 @@ class Inspection:
             why = "its image's tag names no version"
             self._skip(pod.subject, "the rights that 1.32 and later add", why)
         with self._attempt(pod.subject, what), explained("create subjectaccessreviews"):
-            needed = list(rbac.needed(pod))
-            reviews = (self._request("POST", _REVIEWS, json=rbac.review(pod, p)) for p in needed)
-            answers = zip(needed, await asyncio.gather(*reviews), strict=True)
-            denied = [permission for permission, got in answers if not got["status"]["allowed"]]
-            self._report.add(rbac.of_denied(pod, denied))
+            reviews = {needed: rbac.review(pod, needed) for needed in rbac.needed(pod)}
+            self._report.add(rbac.of_denied(pod, await self._denied(_REVIEWS, reviews)))
+
+    async def _own_rights(self) -> None:
+        if not self._joins:
+            return
+        reviews = {needed: rbac.own_review(needed) for needed in rbac.FOR_JOINING}
+        with self._attempt("kubernetes", "the rights for join"), explained("review its own rights"):
+            self._report.add(rbac.of_denied_joining(await self._denied(_OWN_REVIEWS, reviews)))
+
+    async def _denied(
+        self, path: str, reviews: Mapping[rbac.Permission, Json]
+    ) -> list[rbac.Permission]:
+        asking = (self._request("POST", path, json=review) for review in reviews.values())
+        answers = zip(reviews, await asyncio.gather(*asking), strict=True)
+        return [permission for permission, got in answers if not got["status"]["allowed"]]
 
     async def _list(self, path: str) -> AsyncIterator[Json]:
         params: Json = {"limit": _PAGE}
@@ -141,7 +165,7 @@ class Inspection:
             params["continue"] = rest
 
     async def _request(self, method: str, path: str, **options: Any) -> Json:
-        async with asyncio.timeout_at(self._deadline), self._slots:
+        async with asyncio.timeout_at(self._stopwatch.deadline), self._slots:
             response = await self._kube.http.request(method, path, **options)
         body: Json = response.raise_for_status().json()
         return body

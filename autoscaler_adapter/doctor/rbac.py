@@ -1,9 +1,10 @@
-"""What the cluster-autoscaler must be allowed to do, by its version and its flags."""
+"""The rights that the autoscaler needs, by its version and flags, and the adapter, for `join`."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
+from autoscaler_adapter.core.model.conditions import Severity
 from autoscaler_adapter.doctor.autoscaler import Autoscaler
 from autoscaler_adapter.doctor.findings import Check, Finding, Json
 
@@ -37,6 +38,14 @@ class Permission:
         return " ".join(filter(None, (kind, self.name, self.namespace and f"in {self.namespace}")))
 
 
+_LIST_REQUESTS = Permission("list", "certificates.k8s.io", "certificatesigningrequests")
+FOR_JOINING = (
+    Permission("create", "", "secrets", namespace="kube-system"),
+    Permission("delete", "", "secrets", namespace="kube-system"),
+    _LIST_REQUESTS,
+)
+
+
 def needed(pod: Autoscaler) -> Iterator[Permission]:
     """With an unknown version, what every version needs."""
     watched = [(group, names) for since, group, names in _WATCHED if since <= (pod.minor or 0)]
@@ -66,17 +75,41 @@ def review(pod: Autoscaler, permission: Permission) -> Json:
     return {"spec": {"user": user, "groups": groups, "resourceAttributes": asdict(permission)}}
 
 
+def own_review(permission: Permission) -> Json:
+    """The SelfSubjectAccessReview that asks whether the adapter's account has `permission`."""
+    return {"spec": {"resourceAttributes": asdict(permission)}}
+
+
 def of_denied(pod: Autoscaler, denied: Sequence[Permission]) -> Iterator[Finding]:
-    verbs = defaultdict(list)
-    for permission in denied:
-        verbs[permission.target].append(permission.verb)
-    if verbs:
-        missing = "; ".join(f"{', '.join(verbs[target])} {target}" for target in verbs)
+    if denied:
         yield Check.AUTOSCALER_FORBIDDEN.found(
             f"serviceaccount/{pod.namespace}/{pod.service_account}",
-            f"the autoscaler may not: {missing}",
+            f"the autoscaler may not: {_listed(denied)}",
             "add these verbs to its ClusterRole, or to its Role where a namespace is named",
         )
+
+
+def of_denied_joining(denied: Sequence[Permission]) -> Iterator[Finding]:
+    if for_tokens := [permission for permission in denied if permission != _LIST_REQUESTS]:
+        yield Check.ADAPTER_FORBIDDEN.found(
+            "kubernetes",
+            f"join needs bootstrap tokens, but the adapter may not: {_listed(for_tokens)}",
+            "grant that in a Role; the chart does so when a pool in its values has join",
+        )
+    if _LIST_REQUESTS in denied:
+        yield Check.ADAPTER_FORBIDDEN.found(
+            "kubernetes",
+            f"the adapter may not: {_listed([_LIST_REQUESTS])}",
+            "grant that, and NotRegistered will say when a machine is waiting for its certificate",
+            Severity.NOTE,
+        )
+
+
+def _listed(permissions: Sequence[Permission]) -> str:
+    verbs = defaultdict(list)
+    for permission in permissions:
+        verbs[permission.target].append(permission.verb)
+    return "; ".join(f"{', '.join(verbs[target])} {target}" for target in verbs)
 
 
 def _uses_dynamic_resources(pod: Autoscaler) -> bool:

@@ -5,17 +5,19 @@ import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from autoscaler_adapter.config import Config, ConfigError, load_for_incident
 from autoscaler_adapter.core.model.conditions import ConditionType
-from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault
+from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault, UnavailableError
 from autoscaler_adapter.core.model.listing import Listing
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.doctor import pools, replicas, templates
 from autoscaler_adapter.doctor.autoscaler import Autoscaler
 from autoscaler_adapter.doctor.dry_run import dry_run
 from autoscaler_adapter.doctor.findings import Check, Report, not_checked, of_condition
+from autoscaler_adapter.doctor.silence import Stopwatch
 from autoscaler_adapter.drivers import DriverError
 from autoscaler_adapter.drivers.runner import DriverRunner
 from autoscaler_adapter.status import ClusterSummary, PoolSummary, config_invalid, read_cluster
@@ -27,14 +29,15 @@ _UNRESOLVED = "a ${...} in it has no value here", "run this where `serve` runs"
 
 
 async def run_checks(config_file: Path, timeout: float) -> Report:
-    return await _Checkup(*load_for_incident(config_file), timeout).run()
+    stopwatch = Stopwatch(timeout)  # how long the start takes is a sign of starvation too
+    return await _Checkup(*load_for_incident(config_file), stopwatch).run()
 
 
 class _Checkup:
-    def __init__(self, config: Config, invalid: ConfigError | None, timeout: float) -> None:
+    def __init__(self, config: Config, invalid: ConfigError | None, stopwatch: Stopwatch) -> None:
         self._config, self._invalid, self._report = config, invalid, Report()
-        self._deadline = asyncio.get_running_loop().time() + timeout
-        self._too_late = f"no answer within {format_duration(timeout)}"
+        self._stopwatch = stopwatch
+        self._too_late = f"no answer within {format_duration(stopwatch.timeout)}"
         self._slots = asyncio.Semaphore(_LISTINGS_AT_ONCE)
         self._cluster: ClusterSummary | None = None
         self._listings: dict[str, Listing | Fault] = {}
@@ -44,8 +47,13 @@ class _Checkup:
     async def run(self) -> Report:
         if self._invalid:
             return await self._run_without_config(self._invalid)
+        if self._config.kubernetes:
+            import_module(
+                "autoscaler_adapter.doctor.kubernetes"
+            )  # slow, so before the timeout runs
         listings = map(self._list, self._config.specs)
-        await asyncio.gather(self._read_kubernetes(), self._read_store(), *listings)
+        async with self._stopwatch.asking():
+            await asyncio.gather(self._read_kubernetes(), self._read_store(), *listings)
         now = time.time()
         with self._report.checking("cluster"):
             self._check_replicas(now)
@@ -57,7 +65,8 @@ class _Checkup:
         self._report.add([of_condition(config_invalid(invalid), "cluster")])
         what = "the backends, Kubernetes, the pools' bounds and what `serve` would do next"
         self._report.add([not_checked("config", what, "they need a valid config")])
-        await self._read_store()
+        async with self._stopwatch.asking():
+            await self._read_store()
         if self._cluster:
             with self._report.checking("cluster"):
                 self._report.add(replicas.of_replicas(self._cluster))
@@ -68,37 +77,67 @@ class _Checkup:
 
     async def _read_store(self) -> None:
         with self._report.checking("mongodb"):
+            try:
+                cluster = await self._read_cluster()
+            except TimeoutError:
+                self._without_mongo(self._too_late)
+            except AdapterError as error:
+                self._without_mongo(error.cause, error.hint)
+            else:
+                self._cluster = cluster
+                self._report.calls, self._report.now = cluster.calls, cluster.now
+
+    async def _read_cluster(self) -> ClusterSummary:
+        """Each call to MongoDB has a limit of its own, so a slow `doctor` may need to retry."""
+        while True:
             async with AsyncExitStack() as opened:  # closing it does not count against the deadline
                 try:
-                    async with asyncio.timeout_at(self._deadline):
+                    async with asyncio.timeout_at(self._stopwatch.deadline):
                         store = await opened.enter_async_context(open_store(self._config))
-                        self._cluster = await read_cluster(self._config, store, None, self._invalid)
-                    self._report.calls, self._report.now = self._cluster.calls, self._cluster.now
-                except TimeoutError:
-                    self._without_mongo(self._too_late)
-                except AdapterError as error:
-                    self._without_mongo(error.cause, error.hint)
+                        cluster = await read_cluster(self._config, store, None, self._invalid)
+                except UnavailableError as error:
+                    if not self._stopwatch.timed_out("mongodb", error.cause):
+                        raise
+                else:
+                    # Without a leader, `read_cluster` tries a write.
+                    failing = (
+                        c for c in cluster.conditions if c.type is ConditionType.MONGO_FAILING
+                    )
+                    if not any(self._stopwatch.timed_out("mongodb", c.cause) for c in failing):
+                        return cluster
 
     def _without_mongo(self, cause: str, hint: str = "") -> None:
         hint = hint or "check that it runs, and mongo.uri"
         what = "the replicas, the pools' records, and what `serve` would do next"
-        self._report.add([Check.MONGO_UNAVAILABLE.found("mongodb", cause, hint)])
+        down = Check.MONGO_UNAVAILABLE.found("mongodb", cause, hint)
+        self._report.add([self._stopwatch.timed_out("mongodb", cause) or down])
         self._report.add([not_checked("mongodb", what, "they need MongoDB")])
 
     async def _list(self, name: str) -> None:
-        with self._report.checking(f"pool/{name}"):
+        subject = f"pool/{name}"
+        with self._report.checking(subject):
             async with self._slots, aclosing(DriverRunner(self._config, name)) as backend:
-                if asyncio.get_running_loop().time() >= self._deadline:
+                if self._stopwatch.expired:
                     why, hint = "the other pools took all the time", "raise --timeout"
-                    self._report.add([not_checked(f"pool/{name}", "its backend", why, hint)])
+                    unasked = not_checked(subject, "its backend", why, hint)
+                    self._report.add(
+                        [self._stopwatch.timed_out(subject, self._too_late) or unasked]
+                    )
                     return
                 try:
-                    async with asyncio.timeout_at(self._deadline):
+                    async with asyncio.timeout_at(self._stopwatch.deadline):
                         self._listings[name] = await backend.list()
+                        return
                 except DriverError as error:
-                    self._listings[name] = error.fault
+                    fault = error.fault
                 except TimeoutError:
-                    self._listings[name] = Fault(ErrorKind.TRANSIENT, self._too_late)
+                    fault = Fault(ErrorKind.TRANSIENT, self._too_late)
+                if fault.kind.passes and (
+                    late := self._stopwatch.timed_out(subject, fault.message)
+                ):
+                    self._report.add([late])
+                else:
+                    self._listings[name] = fault
 
     async def _read_kubernetes(self) -> None:
         config, report = self._config, self._report
@@ -106,7 +145,7 @@ class _Checkup:
             with report.checking("kubernetes"):
                 from autoscaler_adapter.doctor.kubernetes import Inspection
 
-                inspection = Inspection(list(config.specs), report, self._deadline)
+                inspection = Inspection(config.specs, report, self._stopwatch)
                 self._nodes, self._autoscalers = await inspection.run(config.kubernetes)
         elif config.document.child("kubernetes"):
             report.add([not_checked("kubernetes", "the key `kubernetes`", *_UNRESOLVED)])
@@ -142,6 +181,9 @@ class _Checkup:
             with report.checking(f"pool/{name}"):
                 if listing := self._listings.get(name):
                     report.add(pools.of_listing(stored.pool, listing))
+                else:  # then a failing listing is known only as `serve` saw it
+                    kind = ConditionType.LIST_FAILING
+                    report.add(found for found in pools.of_records(stored) if found.check is kind)
                 if spec and isinstance(listing, Listing):
                     ahead = dry_run(stored.pool, spec, listing, partial(owner, asking=name), now)
                     fresh = PoolSummary.of(ahead.pool, spec, now)

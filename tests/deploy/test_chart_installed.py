@@ -1,14 +1,16 @@
 """What a real API server makes of the chart: installs, upgrades, and the policy for tokens."""
 
 import base64
+import contextlib
 import copy
+import json
 
 import pytest
 import yaml
 
 from autoscaler_adapter.core.model.join import JoinMethod
-from tests.deploy.chart_values import CUSTOM, EXAMPLES, FULL, OWN_SECRETS
-from tests.support.adapter import merged
+from tests.deploy.chart_values import CUSTOM, EXAMPLES, FULL, JOIN, OWN_SECRETS
+from tests.support.adapter import Adapter, merged
 from tests.support.chart import (
     CHART,
     FIRST_CHART,
@@ -264,3 +266,25 @@ def test_the_adapter_may_delete_no_other_secret_and_others_are_not_held_back(
     cluster.request("POST", SYSTEM_SECRETS, secret)
     assert "ValidatingAdmissionPolicy" in refusal(adapter, "DELETE", path)
     cluster.request("DELETE", path)
+
+
+def test_doctor_finds_the_charts_rights_enough_for_join_and_names_those_that_are_missing(
+    cluster, adapter, tmp_path
+):
+    def forbidden(namespace):
+        access = {"kubeconfig": str(cluster.kubeconfig_for(namespace, RELEASE))}
+        pool = {"join": JOIN, "driver": {"type": "exec", "command": ["true"]}}
+        replica = Adapter(tmp_path, {"general": pool}, kubernetes=access)
+        with contextlib.closing(replica):
+            findings = json.loads(replica.cli("doctor", "-o", "json").stdout)["findings"]
+        assert not any("rights for join" in finding["message"] for finding in findings)
+        return {f["severity"]: f["message"] for f in findings if f["check"] == "AdapterForbidden"}
+
+    assert forbidden("joining") == {}
+
+    cluster.request(
+        "POST", "/api/v1/namespaces/dry/serviceaccounts", {"metadata": {"name": RELEASE}}
+    )
+    missing = forbidden("dry")
+    assert missing["problem"].endswith("may not: create, delete secrets in kube-system")
+    assert "list certificatesigningrequests" in missing["note"]
