@@ -18,6 +18,8 @@ _RECONNECT_AFTER = 2  # failures in a row
 _SWEEP_EVERY = 10.0
 _FIRST_LOAD_TIMEOUT = 120.0
 _POLL_TIMEOUT = 3.0
+# A MongoDB that is installed along with us has to be pulled, elect a primary, and make our user.
+_STARTING_FOR = 5 * 60.0
 
 
 class Follower:
@@ -25,6 +27,8 @@ class Follower:
         self._database, self._cache, self._current_uri = database, cache, current_uri
         self._failures = 0
         self._index_error = ""
+        self._patient_until = time.monotonic() + _STARTING_FOR
+        self._first_wait: tuple[str, bool] | None = None  # as last logged
         self.trouble: UnavailableError | None = UnavailableError("MongoDB has not answered yet")
         self.lease_freed = asyncio.Event()
 
@@ -47,10 +51,22 @@ class Follower:
 
     def _lost_touch(self, error: UnavailableError) -> None:
         # A plain outage is logged once, however its wording varies.
-        telling = isinstance(error, MongoFailingError) or not self._cache.loaded.is_set()
-        if not self._failures or (telling and str(error) != str(self.trouble)):
+        telling = isinstance(error, MongoFailingError) and str(error) != str(self.trouble)
+        if not self._cache.loaded.is_set():
+            self._log_first_wait(error)
+        elif telling or not self._failures:
             log.warning("lost touch with MongoDB; retrying", cause=error)
         self._failures, self.trouble = self._failures + 1, error
+
+    def _log_first_wait(self, error: UnavailableError) -> None:
+        overdue = time.monotonic() > self._patient_until
+        if self._first_wait == (str(error), overdue):
+            return
+        self._first_wait = str(error), overdue
+        if overdue:
+            log.warning("MongoDB is still not ready; retrying", cause=error)
+        else:
+            log.info("waiting for MongoDB", cause=error)
 
     async def _create_indexes(self) -> None:
         """A missing index only slows things down, so reads go on if MongoDB cannot build it."""
@@ -68,8 +84,9 @@ class Follower:
         try:
             with within(TIMEOUT):
                 await stream.__aenter__()  # opened first, so that nothing after the load is missed
+            had_it = cache.loaded.is_set()
             await cache.sync(_FIRST_LOAD_TIMEOUT, everything=True)
-            if self._failures:
+            if self._failures and had_it:
                 log.info("MongoDB is back")
             self._failures, self.trouble = 0, None
             swept_at = time.monotonic()

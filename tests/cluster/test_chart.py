@@ -43,7 +43,10 @@ def connect(adapter, tls):
 
 @pytest.fixture(params=[1, 2], ids=["alone", "elected"])
 def installed(request, autoscaler_binary, minor, kube, mongo, database, tmp_path):
-    """An adapter and an autoscaler. With two replicas, the one that runs must win an election."""
+    """An adapter and an autoscaler. With two replicas, the one that runs must win an election.
+
+    That one also knows the adapter by an IPv6 address alone.
+    """
     adapter = Adapter(
         tmp_path, {"general": {}}, mongo={"uri": mongo.uri, "database": database.name}
     )
@@ -63,17 +66,21 @@ def installed(request, autoscaler_binary, minor, kube, mongo, database, tmp_path
     kube.request("POST", f"{CORE}/secrets", secret)
     kube.add_node("control-plane", "other:///control-plane", taints=[TAINT])
 
+    loopback = "::1" if request.param > 1 else "127.0.0.1"
+    if loopback == "::1":
+        adapter.address = adapter.address.replace("127.0.0.1", "[::1]")
     health = f"127.0.0.1:{free_port()}"
     addresses = {
         "[::]:8086": adapter.address,
         "[::]:8087": adapter.http_address,
-        f"{HOST}:8086": adapter.address.replace("127.0.0.1", HOST),
+        f"{HOST}:8086": f"{HOST}:{adapter.address.rpartition(':')[2]}",
         "--address=:8085": f"--address={health}",
     }
     adapter.command = Pod(kube, chart.RELEASE, tmp_path, addresses).command(COMMAND)
     pod = Pod(kube, f"{chart.RELEASE}-autoscaler", tmp_path, addresses)
     autoscaler = Process(pod.command(autoscaler_binary), tmp_path / "cluster-autoscaler.log")
     autoscaler.address = health
+    (pod.folder / "hosts").write_text(f"{loopback} {HOST}\n")
     connect(adapter, pod.folder / "tls")
 
     with contextlib.ExitStack() as running:

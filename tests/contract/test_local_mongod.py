@@ -56,7 +56,8 @@ def mongod_of(uri):
         return psutil.Process(client.admin.command("serverStatus")["pid"])
 
 
-async def test_it_is_private_has_one_owner_and_ends_with_it(tmp_path):
+async def test_it_is_private_has_one_owner_and_ends_with_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.pthread.rseq=0")  # would stop it from Linux 6.19
     async with private_mongod(tmp_path) as uri:
         mongod = mongod_of(uri)
         assert mongod.net_connections("inet") == []

@@ -4,11 +4,8 @@ import contextlib
 import functools
 import http.client
 import http.server
-import os
 import shutil
-import sys
 import threading
-from pathlib import Path
 
 import pymongo
 import pytest
@@ -17,29 +14,12 @@ from pymongo.errors import OperationFailure
 
 from autoscaler_adapter.store.database import Database
 from tests.support.adapter import Adapter
-from tests.support.chart import find, pod, render, write_files
-from tests.support.process import Process, free_port, listening
-from tests.support.tools import tool
+from tests.support.chart import as_process, find, moved, pod, render, write_files
+from tests.support.process import free_port, listening
 from tests.support.waiting import until
 
 READY = "the replica set is ready"
-IMAGE_ENV = {"GLIBC_TUNABLES": "glibc.pthread.rseq=0"}  # as in the official mongo:8.0
 QUICK_ELECTIONS = {"electionTimeoutMillis": 2000, "heartbeatIntervalMillis": 500}
-
-
-def moved(text, moves):
-    for old, new in moves.items():
-        text = text.replace(old, str(new))
-    return text
-
-
-def as_process(container, moves, log, **env):
-    words = [moved(word, moves) for word in container["command"] + container["args"]]
-    path = [Path(sys.executable).parent, Path(tool("mongod")).parent, os.environ["PATH"]]
-    env = (
-        IMAGE_ENV | {v["name"]: v["value"] for v in container.get("env", ()) if "value" in v} | env
-    )
-    return Process(words, log, {"PATH": os.pathsep.join(map(str, path)), **env})
 
 
 class MongoPod:
@@ -93,12 +73,21 @@ def bundled(tmp_path_factory):
     adapter = Adapter(folder, {"general": {"min": 2}}, mongo={"uri": uri})
     with contextlib.ExitStack() as running:
         running.callback(adapter.spawn().kill)
+        adapter.until(lambda: "waiting for MongoDB" in adapter.log(), 60)
         for each in pods:
             running.callback(each.destroy)
             each.start()
         for each in pods:
             each.wait_ready()
+        adapter.until(lambda: '"serving"' in adapter.log(), 60)
+        adapter.first_events = adapter.events()  # before a test breaks anything
         yield pods, uri, adapter
+
+
+def test_a_first_install_logs_no_alarm_while_mongodb_starts(bundled):
+    *_, adapter = bundled
+    assert [event for event in adapter.first_events if event["level"] != "info"] == []
+    assert "MongoDB is back" not in {event["event"] for event in adapter.first_events}
 
 
 def test_mongodb_lets_the_adapter_into_its_own_database_and_nobody_else(bundled):

@@ -4,17 +4,20 @@ import base64
 import json
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import yaml
 
+from tests.support.process import Process
 from tests.support.tools import tool
 
 CHART = Path(__file__).parents[2] / "deploy" / "chart"
 FIRST_CHART = Path(__file__).parents[1] / "deploy" / "released" / "autoscaler-adapter-0.1.0.tgz"
 RELEASE = "autoscaler-adapter"
 NAMESPACE = "autoscaling"
+IMAGE_ENV = {"GLIBC_TUNABLES": "glibc.pthread.rseq=0"}  # as in the official mongo:8.0
 WORKLOADS = ("Deployment", "StatefulSet")
 
 
@@ -75,3 +78,19 @@ def write_files(manifest, folder):
         (folder / name).write_bytes(base64.b64decode(text) if is_secret else text.encode())
         (folder / name).chmod(0o644 if is_secret else 0o755)
     return folder
+
+
+def moved(text, moves):
+    for old, new in moves.items():
+        text = text.replace(old, str(new))
+    return text
+
+
+def as_process(container, moves, log, **env):
+    """A container's command. `moves` maps its paths and addresses to the test's."""
+    words = [moved(word, moves) for word in container["command"] + container["args"]]
+    path = [Path(sys.executable).parent, Path(tool("mongod")).parent, os.environ["PATH"]]
+    env = (
+        IMAGE_ENV | {v["name"]: v["value"] for v in container.get("env", ()) if "value" in v} | env
+    )
+    return Process(words, log, {"PATH": os.pathsep.join(map(str, path)), **env})

@@ -126,6 +126,8 @@ class _Mongod:
                     self._binary,
                     *_ARGUMENTS,
                     cwd=self._folder,
+                    # MongoDB's manual advises 0, with which it refuses Linux 6.19 and later.
+                    env=os.environ | {"GLIBC_TUNABLES": "glibc.pthread.rseq=1"},
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,

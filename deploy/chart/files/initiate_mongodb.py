@@ -83,12 +83,17 @@ def is_set_up():
 
 
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # a container's first process has no default
+said = None
 while True:
     try:
         if is_set_up():
             break
     except PyMongoError as error:
-        print(f"trying again: {error}")
+        # PyMongo appends its settings, and its whole view of the replica set.
+        cause = str(error).split(" (configured timeouts")[0].split(", Timeout:")[0]
+        if cause != said:
+            print(f"waiting for the members: {cause}")
+        said = cause
     time.sleep(1)
 print("the replica set is ready")
 signal.pause()
