@@ -35,12 +35,19 @@ class ExecSettings(Settings):
     launch_keys = ("params",)
 
     command: list[str] = Field(min_length=1)
+    """The program and its arguments. It runs without a shell."""
     params: dict[str, Opaque] = Field(default_factory=dict)
+    """Free-form values for the program."""
     env: dict[str, str] = Field(default_factory=dict)
+    """The program's environment, where credentials go."""
     describe: bool = False
+    """Whether the program answers the verb describe."""
     timeout: Duration = Field(default=15 * 60, gt=0)
+    """The longest that one create or delete may take."""
     list_timeout: Duration = Field(default=60, gt=0)
+    """The longest that a listing or a description may take."""
     concurrency: int = Field(default=10, ge=1, le=1000)
+    """The most creates and deletes at once."""
 
 
 class _Error(BaseModel):

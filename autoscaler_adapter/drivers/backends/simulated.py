@@ -40,8 +40,11 @@ _SCHEMA = """
 
 class SimulatedSettings(Settings):
     mode: Literal["machines", "group"] = "machines"
+    """Which of the two driver contracts to follow."""
     boot_time: Duration = 2
+    """How long a new machine takes to run."""
     capacity: int | None = Field(default=None, ge=0)
+    """With this many machines, the next fails for lack of capacity."""
 
 
 class _Simulated(Driver[SimulatedSettings]):

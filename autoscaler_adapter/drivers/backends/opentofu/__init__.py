@@ -25,11 +25,14 @@ from autoscaler_adapter.drivers import (
 )
 from autoscaler_adapter.drivers.backends.opentofu.batches import Batches, Report
 from autoscaler_adapter.drivers.backends.opentofu.documents import (
+    USER_DATA_VARIABLE,
     Changes,
     Faults,
     Node,
+    UserData,
     ephemeral,
     refusals,
+    user_data_refusals,
 )
 from autoscaler_adapter.drivers.backends.opentofu.program import Program
 
@@ -40,15 +43,24 @@ _TAINTED = "an earlier apply left it tainted, and a create destroys nothing; rem
 
 
 class OpenTofuSettings(Settings):
+    launch_keys = ("module", "variables", "userData")
+
     module: ConfigPath
+    """The root module's folder."""
     variables: dict[str, Opaque] = Field(default_factory=dict, repr=False)
+    """Values for the module's variables."""
+    user_data: str = Field(default="", repr=False)
+    """Cloud-init user data for each machine. It runs before the join."""
     binary: str = Field(default="tofu", min_length=1)
+    """The program: a name on PATH, or a path."""
     env: dict[str, str] = Field(default_factory=dict, repr=False)
+    """The program's environment, where credentials go."""
     timeout: Duration = Field(default=30 * 60, gt=0)
+    """The longest that one create or delete may take."""
 
     @model_validator(mode="after")
     def _leaves_ours_alone(self) -> Self:
-        ours = self.variables.keys() & {"nodes", "cluster", "pool"}
+        ours = self.variables.keys() & {"nodes", "cluster", "pool", USER_DATA_VARIABLE}
         if ours := ours | self.env.keys() & {"TF_WORKSPACE", "TF_DATA_DIR"}:
             raise ValueError(f"the driver sets {min(ours)} for each pool; leave it out")
         return self
@@ -56,6 +68,7 @@ class OpenTofuSettings(Settings):
 
 class OpenTofuDriver(MachineDriver[OpenTofuSettings]):
     settings_model = OpenTofuSettings
+    passes_user_data = True
     concurrency = 500  # they share one apply
     list_timeout = 300.0  # the first one downloads the providers
 
@@ -76,7 +89,8 @@ class OpenTofuDriver(MachineDriver[OpenTofuSettings]):
         return [node.listed(name) for name, node in (await self._program.nodes()).items()]
 
     async def create_from(self, request: CreateRequest) -> None:
-        await self._batches.submit(request.name, wanted=True)
+        user_data = request.user_data(self.settings.user_data)
+        await self._batches.submit(request.name, wanted=True, user_data=user_data)
 
     async def delete(self, name: str, provider_id: str) -> None:
         await self._batches.submit(name, wanted=False)
@@ -87,7 +101,7 @@ class OpenTofuDriver(MachineDriver[OpenTofuSettings]):
         finally:
             self._program.close()
 
-    async def _carry_out(self, changes: Changes, report: Report) -> None:
+    async def _carry_out(self, changes: Changes, user_data: UserData, report: Report) -> None:
         """Each round settles at least one change. The state, not the exit status, says which."""
         faults: Faults = {}
         while True:
@@ -103,17 +117,20 @@ class OpenTofuDriver(MachineDriver[OpenTofuSettings]):
                     left[name] = wanted
             if not (changes := left):
                 return
-            faults = await self._attempt(changes, nodes, report)
+            faults = await self._attempt(changes, user_data, nodes, report)
 
-    async def _attempt(self, changes: Changes, nodes: Mapping[str, Node], report: Report) -> Faults:
+    async def _attempt(
+        self, changes: Changes, user_data: UserData, nodes: Mapping[str, Node], report: Report
+    ) -> Faults:
         """Returns the fault to report for each change that the state lacks. The rest go again."""
+        user_data = {name: user_data[name] for name in changes}
+        variables = self._variables(changes, user_data, nodes)
         async with self._program.plan_file() as plan:
-            if not (faults := await self._plan(plan, changes, nodes)):
+            if not (faults := await self._program.plan(plan, variables, changes)):
                 shown = await self._program.show(plan)
-                faults = refusals(shown, changes)
+                faults = refusals(shown, changes) | user_data_refusals(shown, user_data)
             planned = not faults
             if planned:
-                variables = self._variables(changes, nodes)
                 faults = await self._program.apply(plan, ephemeral(shown, variables))
             if not faults:
                 return {
@@ -129,24 +146,30 @@ class OpenTofuDriver(MachineDriver[OpenTofuSettings]):
                 return dict.fromkeys(changes, fault)
         items = list(changes.items())
         for half in (items[::2], items[1::2]):
-            await self._carry_out(dict(half), report)
+            await self._carry_out(dict(half), user_data, report)
         return dict.fromkeys(changes, fault)  # all are reported by now
 
     async def _fails_for_no_machine(self, plan: Path, nodes: Mapping[str, Node]) -> bool:
+        nothing = {_NO_MACHINE: False}
         try:
             return bool(
-                await self._plan(plan, {_NO_MACHINE: False}, nodes)
+                await self._program.plan(plan, self._variables(nothing, {}, nodes), nothing)
                 or refusals(await self._program.show(plan), {})
             )
         except DriverError:
             return True
 
-    async def _plan(self, plan: Path, changes: Changes, nodes: Mapping[str, Node]) -> Faults:
-        return await self._program.plan(plan, self._variables(changes, nodes), changes)
-
-    def _variables(self, changes: Changes, nodes: Mapping[str, Node]) -> dict[str, object]:
+    def _variables(
+        self, changes: Changes, user_data: UserData, nodes: Mapping[str, Node]
+    ) -> dict[str, object]:
         names = sorted(name for name in {*nodes, *changes} if changes.get(name, True))
-        ours = {"nodes": names, "cluster": self.context.cluster, "pool": self.context.pool}
+        ours = {
+            "nodes": names,
+            "cluster": self.context.cluster,
+            "pool": self.context.pool,
+            # Even a targeted plan looks up the entry of every machine.
+            USER_DATA_VARIABLE: {name: user_data.get(name, "") for name in names},
+        }
         return {**self.settings.variables, **ours}
 
 

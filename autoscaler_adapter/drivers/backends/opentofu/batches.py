@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from autoscaler_adapter.drivers import DriverError, ErrorKind, Fault
-from autoscaler_adapter.drivers.backends.opentofu.documents import Changes
+from autoscaler_adapter.drivers.backends.opentofu.documents import Changes, UserData
 
 Report = Callable[[str, Fault | None], None]
 
@@ -16,6 +16,7 @@ _GATHER_FOR = 0.05
 @dataclass(slots=True)
 class _Batch:
     changes: dict[str, bool] = field(default_factory=dict)
+    user_data: dict[str, str] = field(default_factory=dict, repr=False)
     callers: dict[str, asyncio.Future[Exception | None]] = field(default_factory=dict)
     task: asyncio.Task[None] = field(init=False)
 
@@ -26,14 +27,16 @@ class _Batch:
 
 class Batches:
     def __init__(
-        self, carry_out: Callable[[Changes, Report], Awaitable[None]], progress: Callable[[], str]
+        self,
+        carry_out: Callable[[Changes, UserData, Report], Awaitable[None]],
+        progress: Callable[[], str],
     ) -> None:
         self._carry_out, self._progress = carry_out, progress
         self._turn = asyncio.Lock()
         self._next: _Batch | None = None
         self._unfinished: set[asyncio.Task[None]] = set()
 
-    async def submit(self, name: str, *, wanted: bool) -> None:
+    async def submit(self, name: str, *, wanted: bool, user_data: str = "") -> None:
         """A cancelled caller stops its batch only if no other caller waits for it."""
         if (batch := self._next) is None:
             batch = self._next = _Batch()
@@ -42,7 +45,7 @@ class Batches:
             batch.task.add_done_callback(self._unfinished.discard)
         if name in batch.changes:
             raise DriverError(ErrorKind.BUSY, f"another change to {name} is waiting")
-        batch.changes[name] = wanted
+        batch.changes[name], batch.user_data[name] = wanted, user_data
         outcome = batch.callers[name] = asyncio.get_running_loop().create_future()
         try:
             if error := await outcome:
@@ -74,7 +77,7 @@ class Batches:
             async with self._turn:
                 await asyncio.sleep(_GATHER_FOR)
                 self._next = None
-                await self._carry_out(dict(batch.changes), batch.report)
+                await self._carry_out(dict(batch.changes), batch.user_data, batch.report)
         except Exception as error:
             failure = error
         finally:

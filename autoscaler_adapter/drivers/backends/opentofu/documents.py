@@ -11,8 +11,12 @@ from autoscaler_adapter.drivers import DriverError, ErrorKind, Fault, Listed, St
 
 Changes = Mapping[str, bool]
 """Whether each named machine is wanted."""
+UserData = Mapping[str, str]
+"""By machine. It is empty for one that gets none."""
 Faults = dict[str | None, Fault]
 """By machine; `None` is the module as a whole."""
+
+USER_DATA_VARIABLE = "user_data_by_node"
 
 _STATE_VERSION = 4
 _MARKER = "terraform_data.provider_id"
@@ -123,9 +127,30 @@ def refusals(plan: Mapping[str, Any], changes: Changes) -> Faults:
     return faults
 
 
+def user_data_refusals(plan: Mapping[str, Any], user_data: UserData) -> Faults:
+    """A machine must get its user data, and keep it when a repeated create brings another token."""
+    names = [name for name, text in user_data.items() if text]
+    if USER_DATA_VARIABLE not in _declared(plan):
+        cause = f"the module has no variable {USER_DATA_VARIABLE}"
+        hint = "declare it as a map(string), and boot each machine with its entry"
+        return dict.fromkeys(names, Fault(ErrorKind.INVALID, f"{cause}; {hint}"))
+    faults: Faults = {}
+    for entry in plan.get("resource_changes", ()):
+        at, actions = entry["address"], entry["change"]["actions"]
+        if (name := _owner(at)) in names and {"update", "delete"} & set(actions):
+            cause = f"refused a plan that would {' and '.join(actions)} {at}, which exists"
+            hint = "put its user data under lifecycle.ignore_changes, and remove the machine"
+            faults.setdefault(name, Fault(ErrorKind.INVALID, f"{cause}; {hint}"))
+    return faults
+
+
+def _declared(plan: Mapping[str, Any]) -> Mapping[str, Any]:
+    return dict(plan["configuration"]["root_module"].get("variables", {}))
+
+
 def ephemeral(plan: Mapping[str, Any], variables: Mapping[str, Any]) -> dict[str, Any]:
     """The variables that a plan does not hold. It shows their default, or nothing at all."""
-    declared = plan["configuration"]["root_module"].get("variables", {})
+    declared = _declared(plan)
     held = {name: entry.get("value") for name, entry in plan.get("variables", {}).items()}
     return {
         name: variables[name]
