@@ -1,12 +1,14 @@
 """What is redacted, and what is left alone."""
 
+import base64
 import json
 import subprocess
 import sys
+from collections import OrderedDict
 
 import pytest
 
-from autoscaler_adapter.telemetry import redact, register_secret
+from autoscaler_adapter.telemetry import redact, register_secret, register_token, tokens
 
 SCRIPT = """\
 #!/bin/sh
@@ -30,6 +32,7 @@ hunter
 @pytest.fixture(autouse=True)
 def no_secrets(monkeypatch):
     monkeypatch.setitem(redact.__globals__, "_secrets", ())
+    monkeypatch.setattr(tokens, "_latest", OrderedDict())
 
 
 @pytest.mark.parametrize(
@@ -108,3 +111,44 @@ logging.warning("a library said %s", word)
         "cause": "said ***",
     }
     assert (drivers["event"], libraries["event"]) == ("a driver said ***", "a library said ***")
+
+
+HALF = "k3v7q2xaw9e8r5tz"
+TOKEN = f"07401b.{HALF}"
+
+
+@pytest.mark.parametrize("around", ["{}", "got {}.", "K10ab12::{}\n", r"'a\n{}\n'", "t%3D{}&b"])
+def test_a_bootstrap_token_is_known_by_its_shape_and_keeps_its_public_id(around):
+    assert redact(around.format(TOKEN)) == around.format("07401b.***")
+
+
+@pytest.mark.parametrize("offset", range(3))
+@pytest.mark.parametrize("cut", range(4))
+@pytest.mark.parametrize("line_break", ["", "\n", r"\n", "\r\n  "])
+def test_base64_that_holds_a_token_is_masked_however_it_is_aligned(offset, cut, line_break):
+    encoded = base64.encodebytes(f"{'#' * (40 + offset)} {TOKEN} and more".encode()).decode()
+    assert redact(f"+ {encoded.strip()[cut:].replace(chr(10), line_break)} | sh") == "+ *** | sh"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "module.kubernetesengine",
+        "server.0123456789abcdef.example.com",
+        "sample.0000000000000000",
+        f"request {HALF} failed",
+        "/var/lib/autoscaler/adapter/pools/general/state",
+        base64.b64encode(b"user data with nothing secret in it").decode(),
+    ],
+)
+def test_what_only_resembles_a_token_is_left_alone(text):
+    assert redact(text) == text
+
+
+def test_a_secret_half_alone_is_known_while_it_is_among_the_latest(monkeypatch):
+    monkeypatch.setattr(tokens, "_REMEMBERED", 2)
+    register_token(HALF)
+    register_token("1" + "a" * 15)
+    assert redact(f"{HALF} 07401b%2e{HALF} {HALF}s") == "*** 07401b%*** ***"
+    register_token("2" + "a" * 15)
+    assert redact(HALF) == HALF
