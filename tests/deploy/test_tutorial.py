@@ -1,0 +1,62 @@
+"""The tutorial's files work, and fit each other."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from autoscaler_adapter.config import load
+from autoscaler_adapter.drivers.registry import settings_model
+from tests.support.adapter import COMMAND
+from tests.support.chart import find, pod, render, write_files
+
+PAGE = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+
+
+VOLUME, VALUES, WORKLOAD = map(yaml.safe_load, blocks("yaml"))
+
+
+@pytest.fixture(scope="module")
+def manifests():
+    return render(VALUES)
+
+
+@pytest.fixture
+def config(manifests, tmp_path, monkeypatch):
+    monkeypatch.setenv("MONGO_PASSWORD", "dummy")
+    tls = write_files(find(manifests, "Secret", "-server-tls"), tmp_path / "tls")
+    path = write_files(find(manifests, "ConfigMap"), tmp_path) / "adapter.yaml"
+    path.write_text(path.read_text().replace("/tls/", f"{tls}/"))
+    return path
+
+
+def test_the_config_passes_check_and_gives_user_data_that_joins(config):
+    command = [COMMAND, "check", "--config", config, "--user-data", "workers"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert "kubeadm join" in done.stdout
+    assert "ssh_authorized_keys" in done.stdout
+
+
+def test_the_workload_selects_the_pool(config):
+    labels = load(config, driver_model=settings_model).pools["workers"].node.labels
+    assert pod(WORKLOAD)["nodeSelector"].items() <= labels.items()
+
+
+def test_mongodb_can_claim_the_volume(manifests):
+    [claim] = find(manifests, "StatefulSet", "-mongodb")["spec"]["volumeClaimTemplates"]
+    offered, wanted = VOLUME["spec"], claim["spec"]
+    assert offered["storageClassName"] == wanted["storageClassName"]
+    assert offered["accessModes"] == wanted["accessModes"]
+    assert offered["capacity"] == wanted["resources"]["requests"]
+
+
+def test_the_commands_parse():
+    for script in blocks("sh"):
+        subprocess.run(["sh", "-n"], input=script, text=True, check=True)
