@@ -42,7 +42,6 @@ class Check(StrEnum):
     CREDENTIALS_REFUSED = "CredentialsRefused", _PROBLEM, Type.KUBERNETES_UNAVAILABLE
     ADAPTER_FORBIDDEN = "AdapterForbidden", _PROBLEM, Type.KUBERNETES_UNAVAILABLE
     CERTIFICATE_EXPIRING = "CertificateExpiring", _PROBLEM, Type.KUBERNETES_UNAVAILABLE
-    TEMPLATE_MISMATCH = "TemplateMismatch", _PROBLEM
     AUTOSCALER_BACKOFF = "AutoscalerBackoff", _WARNING
     AT_MAX = "AtMax", _WARNING
     BACKEND_RISK = "BackendRisk", _WARNING

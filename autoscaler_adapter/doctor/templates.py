@@ -12,7 +12,7 @@ from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.model.spec import PoolSpec, Taint, Template
 from autoscaler_adapter.core.requests.identity import NodeRef, identify
 from autoscaler_adapter.doctor.autoscaler import Autoscaler
-from autoscaler_adapter.doctor.findings import Check, Finding, Json, of_condition
+from autoscaler_adapter.doctor.findings import Finding, Json, of_condition
 from autoscaler_adapter.util.quantity import parse_quantity
 from autoscaler_adapter.util.text import some
 
@@ -126,11 +126,12 @@ def of_template(
         # While a pool has Nodes, the autoscaler copies one of them instead.
         serious = spec.min == 0 and any(difference.serious for difference in shared)
         shared.sort(key=lambda difference: not difference.serious)
-        yield Check.TEMPLATE_MISMATCH.found(
+        yield Finding(
+            ConditionType.TEMPLATE_MISMATCH,
+            Severity.PROBLEM if serious else Severity.WARNING,
             f"pool/{spec.name}",
             f"its Nodes, such as {ready[0].name}, differ: {some([*map(str, shared)], 8)}",
             "make the pool's `node` key match them; scaling from zero relies on it",
-            Severity.PROBLEM if serious else Severity.WARNING,
         )
 
 

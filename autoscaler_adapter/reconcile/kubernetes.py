@@ -19,6 +19,7 @@ from autoscaler_adapter.kube.tokens import open_tokens
 from autoscaler_adapter.reconcile.certificates import CertificateController
 from autoscaler_adapter.reconcile.controller import Controller, Round
 from autoscaler_adapter.reconcile.joining import Joiner
+from autoscaler_adapter.reconcile.learning import LearningController
 from autoscaler_adapter.reconcile.nodes import NodeController
 from autoscaler_adapter.reconcile.registration import RegistrationController
 from autoscaler_adapter.reconcile.sequence import PoolStore
@@ -50,6 +51,7 @@ class KubernetesLoop:
             TokenController(self._tokens_in_flight),
             RegistrationController(),
             CertificateController(),
+            LearningController(),
         ]
         self._woken = asyncio.Event()
         self._outages = 0

@@ -16,6 +16,7 @@ from autoscaler_adapter.core.sync.observe import Owner, listing_failed
 from autoscaler_adapter.core.sync.plan import Call, Verb, next_wake_at
 from autoscaler_adapter.drivers.runner import DriverRunner
 from autoscaler_adapter.reconcile.claims import Claims
+from autoscaler_adapter.reconcile.describer import Describer
 from autoscaler_adapter.reconcile.sequence import JoinError, NotDueError, ReconcileSequence
 from autoscaler_adapter.reconcile.waiting import Turnstile, wait_for
 from autoscaler_adapter.store import Lease, Store
@@ -64,6 +65,7 @@ class PoolWorker:
         self._driver = DriverRunner(config, store.name)
         spec, interval = config.specs[store.name], config.reconcile.interval
         self._sequence = ReconcileSequence(spec, interval, store)
+        self._describer = Describer(config, store, self._driver, store.turnstile)
         self._woken = asyncio.Event()
         self._listing = self._reviewing = False
         self._reviewed: object = None
@@ -75,6 +77,7 @@ class PoolWorker:
 
     def configure(self, config: Config) -> None:
         self._driver.configure(config)
+        self._describer.configure(config)
         self._sequence.spec = config.specs[self._name]
         self._sequence.interval = config.reconcile.interval
         self._sequence.distrust_listings()  # they may be of another backend
@@ -84,7 +87,9 @@ class PoolWorker:
         """Until cancelled, which also cancels every driver call."""
         try:
             async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._describer.run())
                 while self._store.lease.remaining:
+                    self._describer.wake()
                     wake_at = self._start_due_work(tasks)
                     await wait_for(
                         self._woken, min(wake_at - time.monotonic(), self._sequence.interval)
@@ -132,6 +137,7 @@ class PoolWorker:
         await self._driver.send(call, join)
 
     async def _list(self) -> None:
+        await self._describer.before_listing()
         await self._store.turnstile.wait()
         await self._sequence.list(self._driver.list)
         self._listing = False

@@ -106,7 +106,7 @@ class Provider:
     async def NodeGroupTemplateNodeInfo(
         self, request: pb.NodeGroupTemplateNodeInfoRequest, context: Context
     ) -> bytes:
-        return wire.template_reply(self._replies.spec(request.id)).SerializeToString()
+        return self._replies.described(request.id).template_reply
 
     async def NodeGroupGetOptions(
         self, request: pb.NodeGroupAutoscalingOptionsRequest, context: Context
@@ -122,8 +122,7 @@ class Provider:
     async def GetAvailableGPUTypes(
         self, request: pb.GetAvailableGPUTypesRequest, context: Context
     ) -> bytes:
-        types = (spec.template.gpu_type for spec in self._replies.config.specs.values())
-        known = {gpu_type: AnyMessage() for gpu_type in types if gpu_type}
+        known = {gpu_type: AnyMessage() for gpu_type in self._replies.gpu_types()}
         return pb.GetAvailableGPUTypesResponse(gpuTypes=known).SerializeToString()
 
     async def PricingNodePrice(
@@ -137,7 +136,7 @@ class Provider:
             raise RefusedError(
                 Code.NOT_FOUND, f"node {str(node)!r} is in no pool, so it has no price"
             )
-        price = pricing.node_price(self._replies.spec(pool), wire.hours(request))
+        price = self._replies.described(pool).hourly_price * wire.hours(request)
         return pb.PricingNodePriceResponse(price=price).SerializeToString()
 
     async def PricingPodPrice(self, request: pb.PricingPodPriceRequest, context: Context) -> bytes:

@@ -9,9 +9,11 @@ from autoscaler_adapter.core.model.errors import Code, RefusedError, Unavailable
 from autoscaler_adapter.core.model.limits import MAX_PROVIDER_ID_BYTES
 from autoscaler_adapter.core.model.machine import Phase
 from autoscaler_adapter.core.model.pool import Pool
-from autoscaler_adapter.core.model.spec import PoolSpec
-from autoscaler_adapter.core.requests import replies
+from autoscaler_adapter.core.model.spec import PoolSpec, Template
+from autoscaler_adapter.core.model.template import effective_template, has_template
+from autoscaler_adapter.core.requests import pricing, replies
 from autoscaler_adapter.core.requests.scaling import not_offered
+from autoscaler_adapter.rpc import wire
 from autoscaler_adapter.store import Store
 from autoscaler_adapter.util.text import clip
 
@@ -41,6 +43,18 @@ class PoolReplies:
     def size_reply(self) -> bytes:
         size = self.pool.desired_count
         return pb.NodeGroupTargetSizeResponse(targetSize=size).SerializeToString()
+
+    @cached_property
+    def template(self) -> Template:
+        return effective_template(self.pool, self.spec)
+
+    @cached_property
+    def template_reply(self) -> bytes:
+        return wire.template_reply(self.spec.name, self.template).SerializeToString()
+
+    @cached_property
+    def hourly_price(self) -> float:
+        return pricing.hourly_price(self.pool, self.spec)
 
     @cached_property
     def nodes_reply(self) -> bytes:
@@ -83,8 +97,25 @@ class ReplyCache:
     def get(self, name: str) -> PoolReplies:
         if replies := self._replies.get(name):
             return replies
-        self.spec(name)
+        self.described(name)
         raise not_offered(name)
+
+    def described(self, name: str) -> PoolReplies:
+        """A pool can have a template and a price before it is offered."""
+        if replies := self._replies.get(name):
+            return replies
+        spec, pool = self.spec(name), self._store.pool(name)
+        if not has_template(pool, spec):
+            cause = f"pool {name} is not offered until the size of its machines is known"
+            raise RefusedError(Code.NOT_FOUND, cause, "`autoscaler-adapter status` shows why not")
+        return PoolReplies(pool, spec)
+
+    def gpu_types(self) -> set[str]:
+        pools = (
+            self._replies.get(name) or PoolReplies(self._store.pool(name), spec)
+            for name, spec in self.config.specs.items()
+        )
+        return {replies.template.gpu_type for replies in pools} - {""}
 
     def spec(self, name: str) -> PoolSpec:
         self._require_loaded()
@@ -95,7 +126,8 @@ class ReplyCache:
 
     def _update(self, name: str) -> None:
         pool, spec = self._store.pools.get(name), self.config.specs.get(name)
-        if pool and spec and pool.offered:
+        # Up to 1.34, one pool without a template stops the autoscaler from growing any other.
+        if pool and spec and pool.offered and has_template(pool, spec):
             self._replies[name], self._pools[name] = PoolReplies(pool, spec), pool
         elif name in self._replies:
             del self._replies[name], self._pools[name]

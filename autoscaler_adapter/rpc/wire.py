@@ -3,7 +3,7 @@
 from autoscaler_adapter._pb import externalgrpc_pb2 as pb
 from autoscaler_adapter._pb import kubernetes_pb2 as k8s
 from autoscaler_adapter.core.model.errors import Code, RefusedError
-from autoscaler_adapter.core.model.spec import Options, PoolSpec
+from autoscaler_adapter.core.model.spec import Options, Template
 from autoscaler_adapter.core.requests.identity import ZERO_OR_MAX, NodeRef
 from autoscaler_adapter.core.requests.pricing import TEMPLATE_PREFIX, Resources
 from autoscaler_adapter.util.text import clip
@@ -21,8 +21,8 @@ def node_ref(node: pb.ExternalGrpcNode) -> NodeRef:
     return NodeRef(*(clip(text, _LONGEST_REFERENCE) for text in texts))
 
 
-def template_reply(spec: PoolSpec) -> pb.NodeGroupTemplateNodeInfoResponse:
-    template, name = spec.template, f"{TEMPLATE_PREFIX}{spec.name}-0"
+def template_reply(pool: str, template: Template) -> pb.NodeGroupTemplateNodeInfoResponse:
+    name = f"{TEMPLATE_PREFIX}{pool}-0"
     # Up to 1.31, the autoscaler gives a simulated node its own hostname only if there is one.
     labels = {"kubernetes.io/hostname": name, **template.labels}
     node = k8s.Node(

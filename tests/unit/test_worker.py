@@ -46,6 +46,9 @@ class HeldBackend:
     async def send(self, call):
         self.sent.append(call)
 
+    async def describe(self):
+        return None
+
     def configure(self, config):
         pass
 
@@ -61,7 +64,7 @@ def run(monkeypatch):
         story, backend = Story("a", size=1), HeldBackend()
         monkeypatch.setattr(worker, "DriverRunner", lambda *_: backend)
         store, timing = MemoryStore(story.pool), SimpleNamespace(interval=0.01)
-        config = SimpleNamespace(specs={"pool": story.spec}, reconcile=timing)
+        config = SimpleNamespace(specs={"pool": story.spec}, reconcile=timing, kubernetes=None)
         lease = SimpleNamespace(remaining=60, require=lambda: None)
         claims = Claims(store, {"pool", "other"})
         working = worker.PoolWorker(

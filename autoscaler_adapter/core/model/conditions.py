@@ -57,6 +57,8 @@ class ConditionType(StrEnum):
     MASS_LOSS = "MassLoss", _PROBLEM, (
         "check the driver's credentials, or `remove --force` them if they are gone")
     LIST_FAILING = "ListFailing", _PROBLEM, "check the backend, and the pool's driver keys"
+    TEMPLATE_MISSING = "TemplateMissing", _PROBLEM, (
+        "fix what keeps the driver from describing it, or set node.cpu and node.memory")
     PROVIDER_ID_CONFLICT = "ProviderIDConflict", _PROBLEM, "list each machine in one pool only"
     PROVIDER_ID_MISMATCH = "ProviderIDMismatch", _PROBLEM, "give the kubelet the listed providerID"
     AMBIGUOUS_NODE = "AmbiguousNode", _PROBLEM, (
@@ -76,6 +78,9 @@ class ConditionType(StrEnum):
     OVERSIZED = "Oversized", _WARNING, (
         "wait: what the backend launches is adopted, and drained if it is idle")
     BACKING_OFF = "BackingOff", _WARNING, "wait; `history POOL` shows the failure or the removal"
+    TEMPLATE_MISMATCH = "TemplateMismatch", _WARNING, (
+        "pods that ask for it buy machines in vain, so give it to the Nodes or stop declaring it")
+    DESCRIBE_FAILING = "DescribeFailing", _WARNING, "`test-driver POOL` asks the driver again"
     ABANDONED = "Abandoned", _WARNING, (
         "put it back with min: 0 and max: 0 to empty it, or `forget` it")
     BUSY = "Busy", _WARNING, "wait; the call is repeated when the backend is free"

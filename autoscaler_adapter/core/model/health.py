@@ -8,12 +8,15 @@ from autoscaler_adapter.core.model.errors import ErrorKind
 from autoscaler_adapter.core.model.machine import Machine, Phase, instance_id
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.model.template import template_conditions
 from autoscaler_adapter.util.duration import format_duration
 from autoscaler_adapter.util.text import clip, counted, some
 
 _RANK = {kind: rank for rank, kind in enumerate(Type)}
 _FACTS_SHOWN = 3
-_HARMLESS = frozenset({Type.NOT_REGISTERED, Type.PAUSED})
+_HARMLESS = frozenset(
+    {Type.NOT_REGISTERED, Type.TEMPLATE_MISMATCH, Type.DESCRIBE_FAILING, Type.PAUSED}
+)
 
 
 def conditions(pool: Pool, spec: PoolSpec | None, now: float) -> list[Condition]:
@@ -24,6 +27,7 @@ def conditions(pool: Pool, spec: PoolSpec | None, now: float) -> list[Condition]
             *_of_backend(pool, spec, now),
             *_of_waits(pool, spec, now),
             *_of_machines(pool, spec, now),
+            *template_conditions(pool, spec),
         ]
     return sorted(found, key=lambda condition: _RANK[condition.type])
 

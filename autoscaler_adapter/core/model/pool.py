@@ -9,6 +9,7 @@ from autoscaler_adapter.core.model.index import MachineIndex, Tombstones
 from autoscaler_adapter.core.model.limits import MAX_RECORDS
 from autoscaler_adapter.core.model.machine import Machine, Token, Tombstone
 from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.model.template_status import TemplateStatus
 from autoscaler_adapter.util.backoff import NO_RETRY, Retry
 
 
@@ -66,6 +67,7 @@ class PoolStatus:
     group: Group | None = None
     leaving: Leaving | None = None  # one is enough to notice that deletes are stuck
     orphaned_tokens: tuple[Token, ...] = ()  # of gone machines, until they are deleted
+    template: TemplateStatus = field(default_factory=TemplateStatus)
 
 
 @dataclass(frozen=True, slots=True)

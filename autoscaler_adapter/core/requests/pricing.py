@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from autoscaler_adapter.core.model.errors import Code, RefusedError
+from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.model.template import effective_template, price_of
 from autoscaler_adapter.util.quantity import parse_quantity
 from autoscaler_adapter.util.text import clip
 
@@ -17,10 +19,10 @@ _CHEAPEST_POD = 0.0001
 Resources = Mapping[str, str]
 
 
-def node_price(spec: PoolSpec, hours: float) -> float:
+def hourly_price(pool: Pool, spec: PoolSpec) -> float:
     """A pool without a price is valued like a pod that fills it, so that it can still be chosen."""
-    hourly = spec.price_per_hour
-    return hours * (_value(spec.template.capacity) if hourly is None else hourly)
+    price = price_of(pool, spec)
+    return price[0] if price else _value(effective_template(pool, spec).capacity)
 
 
 def pod_price(together: Sequence[Resources], in_turn: Sequence[Resources], hours: float) -> float:

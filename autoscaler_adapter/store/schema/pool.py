@@ -26,6 +26,7 @@ from autoscaler_adapter.store.schema.codec import (
     one_of,
     tuple_of,
 )
+from autoscaler_adapter.store.schema.template import TEMPLATE
 from autoscaler_adapter.util.backoff import Retry
 
 SCHEMA_VERSION = 1
@@ -125,6 +126,7 @@ _STATUS = Record(
     group=Field("group", _GROUP, None),
     leaving=Field("leaving", _LEAVING, None),
     orphaned_tokens=Field("orphanedTokens", tuple_of(_TOKEN), ()),
+    template=TEMPLATE,
 )
 
 

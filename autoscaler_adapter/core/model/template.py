@@ -1,0 +1,237 @@
+"""A pool's template: the config over the driver's description, corrected by what Nodes have shown.
+
+It is a function of the config and the stored pool, so every replica serves the same one.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from fractions import Fraction
+
+from autoscaler_adapter.core.model.conditions import Condition, ConditionType
+from autoscaler_adapter.core.model.errors import ErrorKind
+from autoscaler_adapter.core.model.pool import Pool
+from autoscaler_adapter.core.model.spec import (
+    ARCH_LABEL,
+    GPU,
+    MEMORY,
+    STORAGE,
+    NodeSpec,
+    PoolSpec,
+    Taint,
+    Template,
+)
+from autoscaler_adapter.core.model.template_status import Learned
+from autoscaler_adapter.util.quantity import format_quantity, parse_quantity
+from autoscaler_adapter.util.text import some
+
+_MI = Fraction(2**20)
+_UNKNOWN_GPU = "unknown"
+
+
+class Origin(StrEnum):
+    """Where a value of the template comes from."""
+
+    CONFIG = "config"
+    DESCRIBED = "described"
+    ESTIMATED = "estimated"
+    LEARNED = "learned"
+    DEFAULT = "default"
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    text: str
+    origin: Origin
+
+
+@dataclass(frozen=True, slots=True)
+class Sourced:
+    """A template, with the origin of each value."""
+
+    capacity: Mapping[str, Value]
+    allocatable: Mapping[str, Value]
+    labels: Mapping[str, Value]
+    taints: Mapping[Taint, Origin]
+
+
+def has_template(pool: Pool, spec: PoolSpec) -> bool:
+    """Whether the size of a new machine is known. The autoscaler is told of no other pool."""
+    if spec.node.sized or _declared(pool, spec).sized:
+        return True
+    return NodeSpec(learned_of(pool, spec).capacity).sized
+
+
+def effective_template(pool: Pool, spec: PoolSpec) -> Template:
+    """What the autoscaler is told."""
+    found = sourced_template(pool, spec)
+    capacity, allocatable, labels = (
+        {key: value.text for key, value in values.items()}
+        for values in (found.capacity, found.allocatable, found.labels)
+    )
+    gpu_type = labels.get(spec.gpu_label, "") if GPU in capacity else ""
+    taints = tuple(found.taints)
+    return Template(capacity, allocatable, labels, taints, labels[ARCH_LABEL], gpu_type)
+
+
+def declared_template(pool: Pool, spec: PoolSpec) -> Template:
+    """The config over the description, with nothing estimated or learned."""
+    return _declared(pool, spec).template(spec.gpu_label)
+
+
+def launch_template(pool: Pool, spec: PoolSpec) -> Template:
+    """The labels and taints that a new machine joins with. An outdated description gives none."""
+    described = pool.status.template.described
+    if described and is_current(described.settings, spec):
+        return declared_template(pool, spec)
+    return spec.node.template(spec.gpu_label)
+
+
+def price_of(pool: Pool, spec: PoolSpec) -> tuple[float, Origin] | None:
+    """Of one machine for an hour."""
+    if spec.price_per_hour is not None:
+        return spec.price_per_hour, Origin.CONFIG
+    described = pool.status.template.described
+    if described and described.price_per_hour is not None:
+        return described.price_per_hour, Origin.DESCRIBED
+    return None
+
+
+def settings_hash(spec: PoolSpec) -> str:
+    """It changes when a new machine may differ from an old one. Any driver can read `node`."""
+    size = json.dumps([spec.node.capacity, spec.node.arch], sort_keys=True)
+    return f"{spec.launch_hash}/{hashlib.sha256(size.encode()).hexdigest()[:16]}"
+
+
+def is_current(settings: str, spec: PoolSpec) -> bool:
+    """A command that loads no driver has no launch hash, and takes the stored one on trust."""
+    return settings.endswith(settings_hash(spec))
+
+
+def learned_of(pool: Pool, spec: PoolSpec) -> Learned:
+    """Empty, unless it was learned under the present settings."""
+    status = pool.status.template
+    if status.learned and spec.learn and is_current(status.settings, spec):
+        return status.learned
+    return Learned()
+
+
+def sourced_template(pool: Pool, spec: PoolSpec) -> Sourced:
+    config, described, learned = spec.node, described_node(pool), learned_of(pool, spec)
+    declared, estimate = declared_template(pool, spec), _estimate(config, described, spec.gpu_label)
+
+    capacity, allocatable = {}, {}
+    for name, amount in declared.capacity.items():
+        origin = _origin(name in config.capacity, name in described.capacity)
+        capacity[name] = Value(amount, origin)
+        left = declared.allocatable[name]
+        allocatable[name] = Value(left, Origin.CONFIG if name in config.reserved else origin)
+        if name not in learned.allocatable and estimate[name] != left:
+            allocatable[name] = Value(estimate[name], Origin.ESTIMATED)
+    for ours, real in ((capacity, learned.capacity), (allocatable, learned.allocatable)):
+        for name, amount in real.items():
+            said = ours.get(name)
+            if (
+                said is None
+                or said.origin is Origin.DEFAULT
+                or parse_quantity(amount) < parse_quantity(said.text)
+            ):
+                ours[name] = Value(amount, Origin.LEARNED)
+
+    typed, told = config.all_labels(spec.gpu_label), described.all_labels(spec.gpu_label)
+    labels = {
+        key: Value(value, _origin(key in typed, key in told))
+        for key, value in declared.labels.items()
+        if key in typed or key not in learned.absent
+    }
+    for key, value in learned.labels.items():
+        if key not in typed and (key not in labels or labels[key].text != value):
+            labels[key] = Value(value, Origin.LEARNED)
+    if GPU in capacity:
+        labels.setdefault(spec.gpu_label, Value(_UNKNOWN_GPU, Origin.DEFAULT))
+
+    taints = {taint: _origin(taint in config.taints, True) for taint in declared.taints}
+    return Sourced(capacity, allocatable, labels, taints)
+
+
+def template_conditions(pool: Pool, spec: PoolSpec) -> Iterator[Condition]:
+    status = pool.status.template
+    if status.error and not has_template(pool, spec):
+        cause = f"the size of a new machine is unknown, so the pool is not offered: {status.error}"
+        yield ConditionType.TEMPLATE_MISSING.because(cause)
+    # A pool that declares its node, and never had the right to a description, loses nothing.
+    elif status.error and (
+        status.described or not spec.node.sized or status.error.kind is ErrorKind.INVALID
+    ):
+        kept = "; the last good description stays in use" if status.described else ""
+        yield Condition(ConditionType.DESCRIBE_FAILING, f"{status.error}{kept}")
+    if status.learned and status.learned.lacking and (lacking := _still_lacking(pool, spec)):
+        yield ConditionType.TEMPLATE_MISMATCH.because(f"its Nodes lack {some(lacking, 5)}")
+
+
+def described_node(pool: Pool) -> NodeSpec:
+    described = pool.status.template.described
+    return described.node if described else NodeSpec()
+
+
+def label_claim(key: str, value: str) -> str:
+    return f"the label {key}={value}"
+
+
+def taint_claim(taint: Taint) -> str:
+    return f"the taint {taint}"
+
+
+def resource_claim(name: str, amount: str) -> str:
+    return f"the resource {name}={amount}"
+
+
+def _still_lacking(pool: Pool, spec: PoolSpec) -> list[str]:
+    """What is no longer declared is no mismatch, even if no Node is left to compare with."""
+    declared = declared_template(pool, spec)
+    claims = {
+        *(label_claim(*label) for label in declared.labels.items()),
+        *map(taint_claim, declared.taints),
+        *(resource_claim(*resource) for resource in declared.capacity.items()),
+    }
+    return [claim for claim in learned_of(pool, spec).lacking if claim in claims]
+
+
+def _declared(pool: Pool, spec: PoolSpec) -> NodeSpec:
+    described = described_node(pool)
+    if spec.node.gpu_type:  # which also wins over a description that has it as a label
+        labels = {key: value for key, value in described.labels.items() if key != spec.gpu_label}
+        described = replace(described, labels=labels)
+    return spec.node.over(described)
+
+
+def _origin(in_config: bool, in_description: bool) -> Origin:
+    return Origin.CONFIG if in_config else Origin.DESCRIBED if in_description else Origin.DEFAULT
+
+
+def _estimate(config: NodeSpec, described: NodeSpec, gpu_label: str) -> Mapping[str, str]:
+    """What is allocatable at the least, where a size is the advertised one.
+
+    The kubelet never sees all of that, and by default keeps some free to evict in time.
+    """
+    node = config.over(described)
+    capacity, reserved = dict(node.capacity), dict(node.reserved)
+    for name in (MEMORY, STORAGE):
+        if name not in described.capacity or capacity[name] != described.capacity[name]:
+            continue
+        size = parse_quantity(capacity[name])
+        if name == MEMORY:  # less the firmware and the kernel
+            size -= max(size * Fraction(75, 1000), min(size / 4, 256 * _MI))
+            kept_free = 100 * _MI
+        else:  # less other partitions, and the file system's own tables
+            size -= max(size / 10, min(size / 4, 1024 * _MI))
+            kept_free = size / 10
+        capacity[name] = _whole_mebibytes(size)
+        reserved.setdefault(name, _whole_mebibytes(kept_free + _MI - 1))
+    return replace(node, capacity=capacity, reserved=reserved).template(gpu_label).allocatable
+
+
+def _whole_mebibytes(size: Fraction) -> str:
+    return format_quantity(size // _MI * _MI, in_bytes=True)

@@ -1,0 +1,230 @@
+"""What a pool's Ready Nodes teach about its template.
+
+A Node gets some of what it has late: a GPU from a device plugin, a zone from a cloud controller.
+So what a young Node has counts at once, and what it lacks counts only when it is older.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from fractions import Fraction
+from functools import lru_cache
+
+from autoscaler_adapter.core.model.pool import Change, Pool
+from autoscaler_adapter.core.model.spec import (
+    ARCH_LABEL,
+    CPU,
+    GPU,
+    MEMORY,
+    OS_LABEL,
+    PODS,
+    STORAGE,
+    PoolSpec,
+)
+from autoscaler_adapter.core.model.template import (
+    described_node,
+    effective_template,
+    label_claim,
+    launch_template,
+    learned_of,
+    resource_claim,
+    settings_hash,
+    taint_claim,
+)
+from autoscaler_adapter.core.model.template_status import Learned
+from autoscaler_adapter.core.nodes.description import INSTANCE_TYPE, change_to
+from autoscaler_adapter.core.nodes.node import Node
+from autoscaler_adapter.core.requests.identity import identify, plainly_in
+from autoscaler_adapter.util.quantity import format_quantity, parse_quantity
+
+STARTUP = 15 * 60.0  # as long as the autoscaler takes a Node to be starting
+FROM_KUBELET = (CPU, MEMORY, STORAGE, PODS)
+_MOST_KEYS = 100
+# Not every key under a `topology` domain: those of local volumes name a single Node.
+_TOPOLOGY = re.compile(
+    r"node\.kubernetes\.io/instance-type"
+    r"|([^/]*\.)?(topology|csi)\.[^/]+/(zone|zone-id|region|location|datacenter)"
+)
+_FROM_DISCOVERY = ("nvidia.com/", "feature.node.kubernetes.io/")
+# Exactly the taints that the autoscaler leaves out of a template, unless its flags name more.
+IGNORED_TAINTS = re.compile(
+    r"""node\.kubernetes\.io/
+        (not-ready|unreachable|unschedulable|network-unavailable|(memory|disk|pid)-pressure)
+    | node\.cloudprovider\.kubernetes\.io/(uninitialized|shutdown)
+    | (ignore|startup|status)-taint\.cluster-autoscaler\.kubernetes\.io/.*
+    | cloud\.google\.com/impending-node-termination | NodeWithImpairedVolumes
+    | ToBeDeletedByClusterAutoscaler | DeletionCandidateOfClusterAutoscaler""",
+    re.VERBOSE,
+)
+
+
+def is_topology(key: str) -> bool:
+    """Whether a label says where a machine is, or of which type."""
+    return _TOPOLOGY.fullmatch(key) is not None
+
+
+def track_settings(pool: Pool, now: float, *, spec: PoolSpec, watching: bool) -> Change | None:
+    """Note when the settings change. Without `watching` Nodes, nothing would keep this current."""
+    old = pool.status.template
+    if not watching:
+        new = replace(old, settings="", since=0.0, learned=None)
+        return change_to(pool, new, "nothing is learned without `kubernetes`")
+    if old.settings == settings_hash(spec):
+        new = old if spec.learn else replace(old, learned=None)
+        return change_to(pool, new, "learning is turned off")
+    new = replace(old, settings=settings_hash(spec), since=now, learned=None)
+    if old.settings:
+        return change_to(pool, new, "the settings have changed, so only new machines count")
+    return change_to(pool, replace(new, since=0.0), "its Nodes are watched")
+
+
+def learn(pool: Pool, now: float, *, spec: PoolSpec, nodes: Sequence[Node]) -> Change | None:
+    """While the pool has no Ready Node, what was learned stays."""
+    status = pool.status.template
+    if not spec.learn or status.settings != settings_hash(spec):
+        return None
+    if not (ready := _examples(pool, nodes, now)):
+        return None
+    before = status.learned or Learned()
+    settled = [node for node in ready if now - node.created_at >= max(STARTUP, spec.timeouts.join)]
+    learned = _with_resources(before, ready, settled)
+    learned = _with_labels(learned, ready, settled, pool, spec)
+    learned = replace(learned, lacking=tuple(_lacking(before, ready, pool, spec, now)))
+    sizes = ", ".join(f"{name} {amount}" for name, amount in learned.allocatable.items())
+    detail = f"learned from Nodes such as {ready[0].name}: {sizes}"
+    return change_to(pool, replace(status, learned=learned), detail)
+
+
+def early_labels(pool: Pool, spec: PoolSpec, node: Node, now: float) -> dict[str, str]:
+    """The GPU label, for a new Node that lacks it.
+
+    The autoscaler waits for a Node's GPU only if the Node has that label. Without it, the Node
+    passes for complete, the pod is still pending, and another machine is bought.
+    """
+    if spec.gpu_label in node.labels or now - node.created_at >= STARTUP:
+        return {}
+    # Under a config that gives a size and no GPU, the described one may never get a driver.
+    expected = GPU in spec.node.capacity or GPU in learned_of(pool, spec).capacity
+    if not expected and (spec.node.sized or GPU not in described_node(pool).capacity):
+        return {}
+    return (
+        {spec.gpu_label: effective_template(pool, spec).gpu_type} if is_new(pool, node, now) else {}
+    )
+
+
+def is_new(pool: Pool, node: Node, now: float) -> bool:
+    """Whether the Node is surely that of a machine with the pool's present settings."""
+    machine = pool.machines.by_provider_id.get(node.provider_id)
+    if machine is None or machine.recorded_at < pool.status.template.since:
+        return False
+    if plainly_in((pool,), node.provider_id, node.name):
+        return True
+    identity = identify((pool,), node.ref, now)
+    return not identity.doubt and not identity.gone
+
+
+def _examples(pool: Pool, nodes: Sequence[Node], now: float) -> list[Node]:
+    ready = [n for n in nodes if n.ready and not n.terminating and is_new(pool, n, now)]
+    # Machines that were adopted may be of any age, but their type gives the older ones away.
+    kind = described_node(pool).labels.get(INSTANCE_TYPE)
+    return [node for node in ready if kind and node.labels.get(INSTANCE_TYPE) == kind] or ready
+
+
+def _with_resources(before: Learned, ready: Sequence[Node], settled: Sequence[Node]) -> Learned:
+    """The least that any Node has. Zero is never learned: it is what a Node says too early."""
+    shapes = {(id(node.capacity), id(node.allocatable)): node for node in ready}.values()
+    names = {*before.capacity, *(name for node in shapes for name in node.capacity)}
+    capacity, allocatable = {}, {}
+    for name in sorted(names, key=lambda name: (name not in FROM_KUBELET, name))[:_MOST_KEYS]:
+        if name.startswith("attachable-volumes-") or not all(_has(n, name) for n in settled):
+            continue
+        if having := [node for node in shapes if _has(node, name)]:
+            capacity[name] = _least(name, [node.capacity[name] for node in having])
+            # A device that is unhealthy on one Node says nothing about the next.
+            usable = [(n.allocatable if name in FROM_KUBELET else n.capacity)[name] for n in having]
+            allocatable[name] = _least(name, usable)
+        elif name in before.allocatable:
+            capacity[name], allocatable[name] = before.capacity[name], before.allocatable[name]
+    return replace(before, capacity=capacity, allocatable=allocatable)
+
+
+def _with_labels(
+    before: Learned, ready: Sequence[Node], settled: Sequence[Node], pool: Pool, spec: PoolSpec
+) -> Learned:
+    shapes = {id(node.labels): node.labels for node in ready}.values()
+    described = described_node(pool).labels
+    keys = {*before.labels, *described, *(key for labels in shapes for key in labels)}
+    labels, varied, absent = {}, set(before.varied), []
+    for key in sorted(key for key in keys if _learnable(key, spec))[:_MOST_KEYS]:
+        values = {labels[key] for labels in shapes if key in labels}
+        if key == spec.gpu_label:
+            # On a Node that waits for its GPU, the label is still the one that we gave it.
+            values = {n.labels[key] for n in ready if key in n.labels and _has(n, GPU)}
+        elif len(values) > 1:
+            varied.add(key)  # for good, or the last Node of a pool would decide its zone
+        everywhere = all(key in node.labels for node in settled)
+        if (
+            not values
+            and key in described
+            and is_topology(key)
+            and (settled or key in before.absent)
+        ):
+            absent.append(key)
+        elif key not in varied and everywhere:
+            value = values.pop() if len(values) == 1 else before.labels.get(key)
+            if value is not None:
+                labels[key] = value
+    kept = tuple(sorted(varied)[:_MOST_KEYS])
+    return replace(before, labels=labels, varied=kept, absent=tuple(absent))
+
+
+def _lacking(
+    before: Learned, ready: Sequence[Node], pool: Pool, spec: PoolSpec, now: float
+) -> Iterator[str]:
+    """What is declared, and on none of the Nodes. Values that learning corrects are left out."""
+    declared, typed = launch_template(pool, spec), spec.node.all_labels(spec.gpu_label)
+    waited = any(now - node.created_at >= spec.timeouts.join for node in ready)
+    claims: list[tuple[str, bool, bool]] = []  # each with whether it is met, and may come late
+    for key, value in declared.labels.items():
+        if (key in typed or not _learnable(key, spec)) and key != "kubernetes.io/hostname":
+            met = any(node.labels.get(key) == value for node in ready)
+            claims.append((label_claim(key, value), met, _comes_late(key, spec)))
+    for taint in declared.taints:
+        if not IGNORED_TAINTS.fullmatch(taint.key):
+            claims.append((taint_claim(taint), any(taint in n.taints for n in ready), False))
+    for name, amount in declared.capacity.items():
+        if name not in FROM_KUBELET:
+            met = any(_amount(node.capacity.get(name)) >= _amount(amount) for node in ready)
+            claims.append(
+                (resource_claim(name, amount), met, not any(_has(n, name) for n in ready))
+            )
+    for claim, met, late in claims:
+        if not met and (waited or not late or claim in before.lacking):
+            yield claim
+
+
+def _learnable(key: str, spec: PoolSpec) -> bool:
+    return key in (OS_LABEL, ARCH_LABEL, spec.gpu_label) or is_topology(key)
+
+
+def _comes_late(key: str, spec: PoolSpec) -> bool:
+    """With `join`, we add some of the labels ourselves, after the Node has registered."""
+    by_agent = is_topology(key) or key == spec.gpu_label or key.startswith(_FROM_DISCOVERY)
+    return by_agent or spec.join is not None
+
+
+def _has(node: Node, resource: str) -> bool:
+    return bool(_amount(node.allocatable.get(resource)) and _amount(node.capacity.get(resource)))
+
+
+def _least(resource: str, amounts: Sequence[str]) -> str:
+    in_bytes = resource in (MEMORY, STORAGE) or resource.startswith("hugepages-")
+    return format_quantity(min(map(_amount, amounts)), in_bytes=in_bytes)
+
+
+@lru_cache(maxsize=4096)
+def _amount(quantity: str | None) -> Fraction:
+    with suppress(ValueError):
+        return parse_quantity(quantity or "0")
+    return Fraction()
