@@ -22,6 +22,13 @@ from autoscaler_adapter.core.model.replica import (
     last_refresh_at,
 )
 from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.model.template import (
+    Origin,
+    Sourced,
+    has_template,
+    price_of,
+    sourced_template,
+)
 from autoscaler_adapter.store import MongoFailingError, Store
 from autoscaler_adapter.util.text import some
 
@@ -56,7 +63,7 @@ class PoolSummary:
             max=highest,
             phases={phase: counts[phase] for phase in Phase},
             longest_wait=max([0.0, *(now - machine.since for machine in waiting)]),
-            converged=converged(pool, spec, now),
+            converged=converged(pool, spec, now) and spec is not None and has_template(pool, spec),
             conditions=conditions(pool, spec, now),
         )
 
@@ -75,6 +82,24 @@ class PoolSummary:
             Source.CONFIG if self.min == self.spec.min else Source.GROUP,
             Source.CONFIG if self.max == self.spec.max else Source.GROUP,
         )
+
+    @property
+    def template(self) -> Sourced | None:
+        if self.spec and has_template(self.pool, self.spec):
+            return sourced_template(self.pool, self.spec)
+        return None
+
+    @property
+    def price(self) -> tuple[float, Origin] | None:
+        """Of one machine for an hour."""
+        return price_of(self.pool, self.spec) if self.spec else None
+
+    @property
+    def cost(self) -> float | None:
+        """For an hour, of the machines that the backend lists, whatever their phase."""
+        machines = self.pool.machines
+        unlisted = sum(not m.listed or m.missing_since is not None for m in machines.unsettled)
+        return round(self.price[0] * (len(machines) - unlisted), 9) if self.price else None
 
     def machines(self) -> list[Machine]:
         return sorted(self.pool.machines, key=lambda machine: (machine.recorded_at, machine.name))

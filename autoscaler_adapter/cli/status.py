@@ -1,6 +1,6 @@
 """`status`: every pool, and what is wrong with it."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -29,6 +29,7 @@ from autoscaler_adapter.core.model.replica import RunningCall
 from autoscaler_adapter.util.duration import roughly
 
 if TYPE_CHECKING:
+    from autoscaler_adapter.core.model.template import Sourced, Value
     from autoscaler_adapter.status import ClusterSummary, PoolSummary
 
 Updates = AsyncIterator["ClusterSummary | UnavailableError"]
@@ -41,7 +42,7 @@ async def status(
     config_file: ConfigFile = DEFAULT_CONFIG,
     output: Output = Format.TEXT,
 ) -> None:
-    """Show the pools and their conditions, or one pool's machines."""
+    """Show the pools and their conditions, or one pool's machines and template."""
     from asyncio import CancelledError
 
     from autoscaler_adapter.cli.stored import load_leniently, opened
@@ -106,6 +107,11 @@ def as_json(cluster: "ClusterSummary") -> object:
                 **totals_json(summary.pool.checksums),
                 "converged": summary.converged,
                 "conditions": _conditions_json(summary.conditions),
+                **dict(
+                    zip(("pricePerHour", "priceSource"), summary.price or (None, None), strict=True)
+                ),
+                "costPerHour": summary.cost,
+                "template": _template_json(summary.template),
                 "machines": [_machine_json(machine) for machine in summary.machines()],
             }
             for summary in cluster.pools
@@ -135,6 +141,21 @@ def _conditions_json(found: Sequence[Condition]) -> object:
     return [{"type": condition.type, "message": condition.message} for condition in found]
 
 
+def _template_json(template: "Sourced | None") -> object:
+    def values(by_key: Mapping[str, "Value"]) -> object:
+        return {key: {"value": value.text, "source": value.origin} for key, value in by_key.items()}
+
+    return template and {
+        "capacity": values(template.capacity),
+        "allocatable": values(template.allocatable),
+        "labels": values(template.labels),
+        "taints": [
+            {"key": taint.key, "value": taint.value, "effect": taint.effect, "source": origin}
+            for taint, origin in template.taints.items()
+        ],
+    }
+
+
 def _machine_json(machine: Machine) -> object:
     return {
         "name": machine.name,
@@ -149,8 +170,7 @@ def as_text(cluster: "ClusterSummary", only: str | None) -> Iterator[Part]:
     refreshed = cluster.last_refresh_at
     heard = f"{roughly(cluster.now - refreshed)} ago" if refreshed else "never"
     yield plain(f"Cluster {cluster.name}, leader {cluster.leader or 'none'}, last Refresh {heard}")
-    headers = ["POOL", "MIN", "MAX", "DESIRED", "RUNNING", "COMING", "FAILED", "DELETING", "STATE"]
-    yield from ("", table(headers, (_pool_row(p, cluster.config_valid) for p in cluster.pools)))
+    yield from ("", _pools_table(cluster))
 
     found = [("(cluster)", condition) for condition in cluster.conditions]
     found += [(summary.pool.name, c) for summary in cluster.pools for c in summary.conditions]
@@ -161,6 +181,12 @@ def as_text(cluster: "ClusterSummary", only: str | None) -> Iterator[Part]:
     if cluster.calls:
         yield from ("", calls_table(cluster.calls, cluster.now))
 
+    if only is not None and (template := cluster.pools[0].template):
+        yield from (
+            "",
+            table(["TEMPLATE", "VALUE", "SOURCE"], _template_rows(template, cluster.pools[0])),
+        )
+
     if only is not None and (machines := cluster.pools[0].machines()):
         headers = ["MACHINE", "PHASE", "FOR", "PROVIDER ID"]
         yield from ("", table(headers, (_machine_row(m, cluster.now) for m in machines)))
@@ -168,7 +194,35 @@ def as_text(cluster: "ClusterSummary", only: str | None) -> Iterator[Part]:
             yield from ("", table(["MACHINE", "ERROR"], errors))
 
 
-def _pool_row(summary: "PoolSummary", config_valid: bool) -> Sequence[object]:
+def _pools_table(cluster: "ClusterSummary") -> Part:
+    priced = any(summary.price for summary in cluster.pools)
+    headers = ["POOL", "MIN", "MAX", "DESIRED", "RUNNING", "COMING", "FAILED", "DELETING"]
+    rows = (
+        (*_sizes(pool), *[_money(pool.cost)] * priced, _state(pool, cluster.config_valid))
+        for pool in cluster.pools
+    )
+    return table([*headers, *["COST/H"] * priced, "STATE"], rows)
+
+
+def _template_rows(template: "Sourced", summary: "PoolSummary") -> Iterator[Sequence[object]]:
+    for name, capacity in template.capacity.items():
+        yield name, capacity.text, capacity.origin
+        if (left := template.allocatable[name]) != capacity:
+            yield "  allocatable", left.text, left.origin
+    for key, label in sorted(template.labels.items()):
+        yield "label", text(f"{key}={label.text}"), label.origin
+    for taint, origin in template.taints.items():
+        yield "taint", text(taint), origin
+    if summary.price:
+        yield "price per hour", _money(summary.price[0]), summary.price[1]
+
+
+def _money(amount: float | None) -> str:
+    """With two decimals, or up to four where a small machine's price needs them."""
+    return "-" if amount is None else f"{amount:.4f}".removesuffix("0").removesuffix("0")
+
+
+def _sizes(summary: "PoolSummary") -> Sequence[object]:
     return (
         summary.pool.name,
         *map(_bound, (summary.min, summary.max), summary.sources),
@@ -177,7 +231,6 @@ def _pool_row(summary: "PoolSummary", config_valid: bool) -> Sequence[object]:
         summary.phases[Phase.REQUESTED] + summary.phases[Phase.CREATING],
         summary.phases[Phase.FAILED],
         summary.phases[Phase.DELETING],
-        _state(summary, config_valid),
     )
 
 
@@ -192,7 +245,9 @@ def _state(summary: "PoolSummary", config_valid: bool) -> Part:
         return plain("converged", "green")
     if summary.spec is None:
         return plain("out of the config" if config_valid else "unknown", "yellow")
-    return plain("converging" if summary.pool.offered else "not listed yet", "yellow")
+    if not summary.pool.offered:
+        return plain("not listed yet", "yellow")
+    return plain("converging" if summary.template else "not described yet", "yellow")
 
 
 def _coloured(condition: Condition) -> Part:

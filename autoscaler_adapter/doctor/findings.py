@@ -42,6 +42,8 @@ class Check(StrEnum):
     CREDENTIALS_REFUSED = "CredentialsRefused", _PROBLEM, Type.KUBERNETES_UNAVAILABLE
     ADAPTER_FORBIDDEN = "AdapterForbidden", _PROBLEM, Type.KUBERNETES_UNAVAILABLE
     CERTIFICATE_EXPIRING = "CertificateExpiring", _PROBLEM, Type.KUBERNETES_UNAVAILABLE
+    TEMPLATE_CONTRADICTED = "TemplateContradicted", _PROBLEM
+    GPU_LABEL_MISMATCH = "GPULabelMismatch", _PROBLEM
     AUTOSCALER_BACKOFF = "AutoscalerBackoff", _WARNING
     AT_MAX = "AtMax", _WARNING
     BACKEND_RISK = "BackendRisk", _WARNING

@@ -21,6 +21,7 @@ def of_pool(stored: PoolSummary, fresh: PoolSummary) -> Iterator[Finding]:
     pool, spec, subject = stored.pool, stored.spec, f"pool/{stored.pool.name}"
     found = {condition.type: condition for condition in (*fresh.conditions, *stored.conditions)}
     found.pop(ConditionType.LIST_FAILING, None)  # `of_listing` reports it, with more detail
+    found.pop(ConditionType.TEMPLATE_MISMATCH, None)  # and `of_template` this one
     yield from (of_condition(condition, subject) for condition in found.values())
     if spec is None or pool.paused(spec):
         return

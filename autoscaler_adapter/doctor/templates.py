@@ -1,23 +1,31 @@
 """The template check: whether a pool's real Nodes are what the autoscaler is told to expect."""
 
-import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Container, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
 from fractions import Fraction
 from typing import NamedTuple
 
 from autoscaler_adapter.core.model.conditions import ConditionType, Severity
 from autoscaler_adapter.core.model.machine import Machine
 from autoscaler_adapter.core.model.pool import Pool
-from autoscaler_adapter.core.model.spec import PoolSpec, Taint, Template
+from autoscaler_adapter.core.model.spec import STORAGE, PoolSpec, Taint, Template
+from autoscaler_adapter.core.model.template import (
+    KERNEL_SHARE,
+    declared_template,
+    effective_template,
+    has_template,
+    learned_of,
+    template_conditions,
+)
+from autoscaler_adapter.core.nodes.learning import FROM_KUBELET, IGNORED_TAINTS, is_topology
 from autoscaler_adapter.core.requests.identity import NodeRef, identify
 from autoscaler_adapter.doctor.autoscaler import Autoscaler
 from autoscaler_adapter.doctor.findings import Finding, Json, of_condition
 from autoscaler_adapter.util.quantity import parse_quantity
 from autoscaler_adapter.util.text import some
 
-# The kernel and the kubelet keep some of these, so they never match to the byte.
-_APPROXIMATE = frozenset({"cpu", "memory", "ephemeral-storage", "pods"})
+# Capacities that are further apart than this belong to different kinds of machine.
 _TOLERANCE = Fraction(15, 100)
 # Kubernetes, clouds and their agents put these on every Node, and few pods ask for them.
 _AUTOMATIC = (
@@ -36,16 +44,6 @@ _AUTOMATIC = (
     "nvidia.com",
     "projectcalico.org",
 )
-# Exactly the taints that the autoscaler leaves out of a template, unless its flags name more.
-_IGNORED_TAINTS = re.compile(
-    r"""node\.kubernetes\.io/
-        (not-ready|unreachable|unschedulable|network-unavailable|(memory|disk|pid)-pressure)
-    | node\.cloudprovider\.kubernetes\.io/(uninitialized|shutdown)
-    | (ignore|startup|status)-taint\.cluster-autoscaler\.kubernetes\.io/.*
-    | cloud\.google\.com/impending-node-termination | NodeWithImpairedVolumes
-    | ToBeDeletedByClusterAutoscaler | DeletionCandidateOfClusterAutoscaler""",
-    re.VERBOSE,
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +52,7 @@ class RealNode:
     provider_id: str
     ready: bool
     shape: Template
+    created_at: float = 0.0
 
 
 class Match(NamedTuple):
@@ -68,9 +67,11 @@ class _Difference:
     ours: str
     theirs: str
     serious: bool = True
+    corrected: bool = False
 
     def __str__(self) -> str:
-        return f"{self.about} is {self.ours} in the template and {self.theirs} on the Node"
+        where = "the config, which learning has corrected," if self.corrected else "the template"
+        return f"{self.about} is {self.ours} in {where} and {self.theirs} on the Node"
 
 
 def real_node(node: Json) -> RealNode:
@@ -84,7 +85,8 @@ def real_node(node: Json) -> RealNode:
         taints=tuple(taints),
     )
     ready = conditions.get("Ready") == "True"
-    return RealNode(node["metadata"]["name"], spec.get("providerID", ""), ready, shape)
+    created_at = datetime.fromisoformat(node["metadata"]["creationTimestamp"]).timestamp()
+    return RealNode(node["metadata"]["name"], spec.get("providerID", ""), ready, shape, created_at)
 
 
 def match_nodes(pools: Collection[Pool], nodes: Sequence[RealNode], now: float) -> list[Match]:
@@ -111,64 +113,103 @@ def of_provider_ids(pool: str, matches: Sequence[Match]) -> Iterator[Finding]:
 
 
 def of_template(
-    spec: PoolSpec, matches: Sequence[Match], autoscalers: Sequence[Autoscaler]
+    spec: PoolSpec,
+    matches: Sequence[Match],
+    autoscalers: Sequence[Autoscaler],
+    pool: Pool | None = None,
 ) -> Iterator[Finding]:
-    """A difference counts only if every Ready Node has it."""
-    own = (node for _, machine, node in matches if node.provider_id == machine.provider_id)
-    ready = sorted((node for node in own if node.ready), key=lambda node: node.name)
-    if not ready:
-        return
-    shared = _differences(spec, ready[0].shape, autoscalers)
-    for node in ready[1:]:
-        about = {difference.about for difference in _differences(spec, node.shape, autoscalers)}
-        shared = [difference for difference in shared if difference.about in about]
-    if shared:
-        # While a pool has Nodes, the autoscaler copies one of them instead.
-        serious = spec.min == 0 and any(difference.serious for difference in shared)
-        shared.sort(key=lambda difference: not difference.serious)
+    """One finding at most. Without one from the Nodes as they are, it is the pool's condition."""
+    pool = pool or Pool(spec.name)
+    kind, subject = ConditionType.TEMPLATE_MISMATCH, f"pool/{spec.name}"
+    ready = [m for m in matches if m.node.ready and m.node.provider_id == m.machine.provider_id]
+    current = [m for m in ready if m.machine.recorded_at >= pool.status.template.since]
+    nodes = sorted((match.node for match in current or ready), key=lambda node: node.name)
+    # While a pool has Nodes, the autoscaler copies one of them instead.
+    worst = Severity.PROBLEM if spec.min == 0 else Severity.WARNING
+    if nodes and has_template(pool, spec) and (shared := _shared(pool, spec, nodes, autoscalers)):
+        which = "its Nodes" if current else "its Nodes from before the settings changed"
         yield Finding(
-            ConditionType.TEMPLATE_MISMATCH,
-            Severity.PROBLEM if serious else Severity.WARNING,
-            f"pool/{spec.name}",
-            f"its Nodes, such as {ready[0].name}, differ: {some([*map(str, shared)], 8)}",
+            kind,
+            worst if current and shared[0].serious else Severity.WARNING,
+            subject,
+            f"{which}, such as {nodes[0].name}, differ: {some([*map(str, shared)], 8)}",
             "make the pool's `node` key match them; scaling from zero relies on it",
         )
+    else:
+        stored = (found for found in template_conditions(pool, spec) if found.type is kind)
+        yield from (replace(of_condition(found, subject), severity=worst) for found in stored)
 
 
-def _differences(
-    spec: PoolSpec, real: Template, autoscalers: Sequence[Autoscaler]
+def _shared(
+    pool: Pool, spec: PoolSpec, nodes: Sequence[RealNode], autoscalers: Sequence[Autoscaler]
 ) -> list[_Difference]:
-    ours = spec.template
-    taints = _taints(ours.taints, real.taints, autoscalers)
-    return [*_resources(spec, real), *_labels(ours, real), *taints]
+    """The differences that every Node has, the serious ones first."""
+    ours, typed = effective_template(pool, spec), declared_template(pool, spec)
+    # A pool that spans zones is right to name none.
+    keys = {key for node in nodes for key in node.shape.labels if is_topology(key)}
+    spanning = {key for key in keys if len({node.shape.labels.get(key) for node in nodes}) > 1}
+    spanning.update(learned_of(pool, spec).varied)
+
+    def differences(real: Template) -> list[_Difference]:
+        return [
+            *_resources(spec, ours, typed, real),
+            *_labels(ours, real, spec, spanning),
+            *_taints(ours.taints, real.taints, autoscalers),
+        ]
+
+    shared = differences(nodes[0].shape)
+    for node in nodes[1:]:
+        about = {difference.about for difference in differences(node.shape)}
+        shared = [difference for difference in shared if difference.about in about]
+    return sorted(shared, key=lambda difference: not difference.serious)
 
 
-def _resources(spec: PoolSpec, real: Template) -> Iterator[_Difference]:
-    ours = spec.template
+def _resources(
+    spec: PoolSpec, ours: Template, typed: Template, real: Template
+) -> Iterator[_Difference]:
     for name in sorted({*ours.capacity, *real.capacity}):
         promised, has = ours.capacity.get(name, "0"), real.capacity.get(name, "0")
         if name not in ours.capacity:
             # Every Node has storage, and only scaling from zero needs to know how much.
-            needless = name == "ephemeral-storage" and spec.min > 0
+            needless = name == STORAGE and spec.min > 0
             if not (needless or name.startswith("attachable-volumes-")) and parse_quantity(has):
                 yield _Difference(name, "absent", has, serious=name.endswith("/gpu"))
         elif _apart(name, promised, has):
             yield _Difference(name, promised, has)
-        elif name in _APPROXIMATE:
-            promised, has = ours.allocatable[name], real.allocatable.get(name, has)
-            if _apart(name, promised, has):
-                yield _Difference(f"allocatable {name}", promised, has, serious=False)
+        else:
+            yield from _allocatable(name, spec, ours, typed, real.allocatable.get(name, has))
+
+
+def _allocatable(
+    name: str, spec: PoolSpec, ours: Template, typed: Template, has: str
+) -> Iterator[_Difference]:
+    """A byte too much in the template is enough to buy a machine that a pod does not fit on."""
+    about, promised, real = f"allocatable {name}", ours.allocatable[name], parse_quantity(has)
+    if parse_quantity(promised) > real:
+        yield _Difference(about, f"overstated as {promised}", has, serious=False)
+    elif name in spec.node.capacity and (
+        parse_quantity(typed.allocatable[name]) * (1 - KERNEL_SHARE) > real
+    ):
+        overstated = f"overstated as {typed.allocatable[name]}"
+        yield _Difference(about, overstated, has, serious=False, corrected=True)
 
 
 def _apart(name: str, promised: str, has: str) -> bool:
     ours, theirs = parse_quantity(promised), parse_quantity(has)
-    return abs(ours - theirs) > (max(ours, theirs) * _TOLERANCE if name in _APPROXIMATE else 0)
+    return abs(ours - theirs) > (max(ours, theirs) * _TOLERANCE if name in FROM_KUBELET else 0)
 
 
-def _labels(ours: Template, real: Template) -> Iterator[_Difference]:
+def _labels(
+    ours: Template, real: Template, spec: PoolSpec, spanning: Container[str]
+) -> Iterator[_Difference]:
     for key in sorted({*ours.labels, *real.labels}):
         promised, has = ours.labels.get(key), real.labels.get(key)
-        if promised != has and (promised is not None or not _automatic(key)):
+        # `of_gpu_labels` says more about a GPU label that is missing on either side.
+        if promised == has or (key == spec.gpu_label and None in (promised, has)):
+            continue
+        if promised is not None or (
+            key not in spanning if is_topology(key) else not _automatic(key)
+        ):
             shown = ("absent" if value is None else repr(value) for value in (promised, has))
             yield _Difference(f"the label {key}", next(shown), next(shown), promised is not None)
 
@@ -182,11 +223,11 @@ def _taints(
     ours: Sequence[Taint], real: Sequence[Taint], autoscalers: Sequence[Autoscaler]
 ) -> Iterator[_Difference]:
     for taint in (*ours, *real):
-        if taint.effect == "PreferNoSchedule" or _IGNORED_TAINTS.fullmatch(taint.key):
+        if taint.effect == "PreferNoSchedule" or IGNORED_TAINTS.fullmatch(taint.key):
             continue
         if any(autoscaler.ignores_taint(taint.key) for autoscaler in autoscalers):
             continue
-        about = f"the taint {taint.key}{'=' if taint.value else ''}{taint.value}:{taint.effect}"
+        about = f"the taint {taint}"
         if taint not in real:
             yield _Difference(about, "set", "absent")
         elif taint not in ours:

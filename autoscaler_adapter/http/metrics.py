@@ -35,6 +35,7 @@ GAUGES = {
     "pool_max_machines": ("The upper bound in force.", "pool"),
     "pool_converged": ("1 if the backend has what is wanted, with no fault.", "pool"),
     "pool_condition": ("1 for each condition that the pool has.", "pool", "type"),
+    "pool_cost_per_hour": ("What its machines cost an hour, if it has a price.", "pool"),
     "pool_longest_wait_seconds": ("The longest time in one phase, other than running.", "pool"),
 }
 _VERSION = version("autoscaler-adapter")
@@ -126,6 +127,8 @@ def _add_pool(page: _Page, summary: PoolSummary) -> None:
     page.add("pool_max_machines", summary.max or 0, name)
     page.add("pool_converged", summary.converged, name)
     page.add("pool_longest_wait_seconds", summary.longest_wait, name)
+    if summary.cost is not None:
+        page.add("pool_cost_per_hour", summary.cost, name)
     for condition in summary.conditions:
         page.add("pool_condition", 1, name, condition.type)
     writes = (Verb.REMOVE, Verb.RESIZE) if status.group else (Verb.CREATE, Verb.DELETE)

@@ -12,7 +12,7 @@ from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.listing import GroupListing, Listed, Listing, State
 from autoscaler_adapter.core.model.pool import Pool, PoolStatus
 from autoscaler_adapter.core.model.replica import Replica, cluster_conditions
-from autoscaler_adapter.core.model.spec import PoolSpec, Taint, Template
+from autoscaler_adapter.core.model.spec import NodeSpec, PoolSpec, Taint
 from autoscaler_adapter.doctor import pools, rbac, replicas
 from autoscaler_adapter.doctor.autoscaler import Exit, autoscaler_in, of_pod
 from autoscaler_adapter.doctor.autoscaler_status import of_status, status_in
@@ -23,9 +23,10 @@ from autoscaler_adapter.status import ClusterSummary, PoolSummary
 
 NOW = 1_800_000_000.0
 WRITTEN = "2027-01-15 09:00:00.123456789 +0100 CET"  # NOW
-SIZE = {"cpu": "4", "memory": "16Gi", "ephemeral-storage": "80Gi"}
-TEMPLATE = Template(SIZE, SIZE, {"team": "ml"})
-SPEC = PoolSpec("general", 0, 5, template=TEMPLATE)
+NODE = NodeSpec({"cpu": "4", "memory": "16Gi", "ephemeral-storage": "80Gi"}, labels={"team": "ml"})
+SPEC = PoolSpec("general", 0, 5, node=NODE)
+TEMPLATE = SPEC.template
+SIZE, LABELS = TEMPLATE.capacity, TEMPLATE.labels
 MEMBERS = [Listed(name, State.RUNNING, f"id://{name}") for name in "ab"]
 CILIUM = Taint("node.cilium.io/agent-not-ready", "true", "NoExecute")
 TEXT_STATUS = """\
@@ -84,8 +85,7 @@ def compared(*shapes, spec=SPEC, ready=True, autoscalers=()):
     [
         {"capacity": SIZE | {"memory": "15731Mi", "hugepages-1Gi": "0"}},
         {"capacity": SIZE | {"attachable-volumes-aws-ebs": "25"}},
-        {"allocatable": SIZE | {"cpu": "3920m", "ephemeral-storage": "76224326324"}},
-        {"labels": {"team": "ml", "beta.kubernetes.io/os": "linux", "csi.hetzner.cloud/x": "y"}},
+        {"labels": LABELS | {"beta.kubernetes.io/os": "linux", "csi.hetzner.cloud/x": "y"}},
         {"taints": (Taint("node.kubernetes.io/unschedulable", "", "NoSchedule"),)},
         {"taints": (Taint("ToBeDeletedByClusterAutoscaler", "1", "NoSchedule"),)},
         {"taints": (Taint("NodeWithImpairedVolumes", "true", "NoSchedule"),)},
@@ -106,7 +106,11 @@ def test_a_harmless_difference_from_the_template_is_passed_over(shape):
         ({"taints": (CILIUM,)}, "problem"),
         ({"taints": (Taint("node.kubernetes.io/out-of-service", "", "NoExecute"),)}, "problem"),
         ({"allocatable": SIZE | {"memory": "12Gi"}}, "warning"),
-        ({"labels": {"team": "ml", "example.com/disk": "ssd"}}, "warning"),
+        ({"allocatable": SIZE | {"memory": "16383Mi"}}, "warning"),
+        ({"allocatable": SIZE | {"cpu": "3920m"}}, "warning"),
+        ({"labels": LABELS | {"example.com/disk": "ssd"}}, "warning"),
+        ({"labels": LABELS | {"csi.hetzner.cloud/location": "fsn1"}}, "warning"),
+        ({"labels": LABELS | {"topology.ebs.csi.aws.com/zone": "eu-west-1a"}}, "warning"),
     ],
 )
 def test_a_difference_counts_only_if_every_ready_node_has_it(shape, severity):
@@ -125,7 +129,7 @@ def test_a_difference_counts_only_if_every_ready_node_has_it(shape, severity):
     ],
 )
 def test_a_taint_that_only_new_nodes_have_is_harmless_if_the_autoscaler_is_told_of_it(flags):
-    spec = replace(SPEC, template=replace(TEMPLATE, taints=(CILIUM,)))
+    spec = replace(SPEC, node=replace(SPEC.node, taints=(CILIUM,)))
     assert compared({}, spec=spec, autoscalers=[pod()]) == ["problem TemplateMismatch"]
     assert compared({}, spec=spec, autoscalers=[pod(*flags)]) == []
 
@@ -315,4 +319,4 @@ def test_every_check_and_condition_is_reported_even_one_from_a_newer_release():
     report.add(check.found("cluster", "a cause") for check in Check)
     assert sorted(finding.check for finding in report.findings) == sorted({*kinds, *Check})
     problems = [finding.check for finding in report.findings if finding.severity == "problem"]
-    assert (problems[0], problems[-1]) == ("MongoUnavailable", "FromTheFuture")
+    assert (problems[0], problems[-1]) == ("TimedOut", "FromTheFuture")

@@ -27,6 +27,7 @@ from autoscaler_adapter.core.model.template_status import Learned
 from autoscaler_adapter.util.quantity import format_quantity, parse_quantity
 from autoscaler_adapter.util.text import some
 
+KERNEL_SHARE = Fraction(75, 1000)  # of the advertised memory, at the most
 _MI = Fraction(2**20)
 _UNKNOWN_GPU = "unknown"
 
@@ -223,7 +224,7 @@ def _estimate(config: NodeSpec, described: NodeSpec, gpu_label: str) -> Mapping[
             continue
         size = parse_quantity(capacity[name])
         if name == MEMORY:  # less the firmware and the kernel
-            size -= max(size * Fraction(75, 1000), min(size / 4, 256 * _MI))
+            size -= max(size * KERNEL_SHARE, min(size / 4, 256 * _MI))
             kept_free = 100 * _MI
         else:  # less other partitions, and the file system's own tables
             size -= max(size / 10, min(size / 4, 1024 * _MI))

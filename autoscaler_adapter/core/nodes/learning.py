@@ -46,6 +46,7 @@ _TOPOLOGY = re.compile(
     r"node\.kubernetes\.io/instance-type"
     r"|([^/]*\.)?(topology|csi)\.[^/]+/(zone|zone-id|region|location|datacenter)"
 )
+_PLATFORM = (OS_LABEL, ARCH_LABEL, f"beta.{OS_LABEL}", f"beta.{ARCH_LABEL}")
 _FROM_DISCOVERY = ("nvidia.com/", "feature.node.kubernetes.io/")
 # Exactly the taints that the autoscaler leaves out of a template, unless its flags name more.
 IGNORED_TAINTS = re.compile(
@@ -205,7 +206,7 @@ def _lacking(
 
 
 def _learnable(key: str, spec: PoolSpec) -> bool:
-    return key in (OS_LABEL, ARCH_LABEL, spec.gpu_label) or is_topology(key)
+    return key in _PLATFORM or key == spec.gpu_label or is_topology(key)
 
 
 def _comes_late(key: str, spec: PoolSpec) -> bool:

@@ -1,0 +1,441 @@
+"""Descriptions, estimates and learning, as decisions over one pool."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from autoscaler_adapter.config.description import read_description
+from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault
+from autoscaler_adapter.core.model.health import conditions, converged
+from autoscaler_adapter.core.model.join import JoinMethod, JoinSpec
+from autoscaler_adapter.core.model.spec import GPU, Taint
+from autoscaler_adapter.core.model.template import (
+    effective_template,
+    has_template,
+    launch_template,
+    learned_of,
+    price_of,
+    sourced_template,
+)
+from autoscaler_adapter.core.model.template_status import TemplateStatus
+from autoscaler_adapter.core.nodes.description import contradictions, record_description
+from autoscaler_adapter.core.nodes.learning import STARTUP, early_labels, learn, track_settings
+from autoscaler_adapter.core.nodes.node import Node
+from autoscaler_adapter.store.schema.pool import pool_document, read_pool
+from tests.support.story import Story
+
+ZONE, TYPE = "topology.kubernetes.io/zone", "node.kubernetes.io/instance-type"
+LOCATION, GPU_LABEL = "csi.hetzner.cloud/location", "nvidia.com/gpu.product"
+LINUX = {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
+SMALL = {"cpu": 2, "memory": "4Gi"}
+L4 = {"gpu": {"count": 1, "type": "l4"}}
+REAL = {"cpu": "2", "memory": "3814Mi", "pods": "110"}
+USABLE = REAL | {"memory": "3714Mi"}
+DENIED = Fault(ErrorKind.AUTH, "not allowed")
+
+
+class Scene(Story):
+    """A pool with `kubernetes` set. Keywords are keys of its `node`."""
+
+    def __init__(self, **node):
+        super().__init__()
+        self.names = []
+        self.configure(launch_hash="v1:first")
+        self.declare(**node)
+
+    def declare(self, **node):
+        self.reload(node=read_description(node).node)
+
+    def reload(self, watching=True, **changes):
+        self.configure(**changes)
+        self.apply(partial(track_settings, spec=self.spec, watching=watching))
+
+    def describe(self, price=None, incomplete=False, **node):
+        return self.answer(read_description(node, price), incomplete)
+
+    def answer(self, answer, incomplete=False):
+        return self.apply(
+            partial(record_description, spec=self.spec, answer=answer, incomplete=incomplete)
+        )
+
+    def node(self, labels=None, *, has=None, usable=None, **fields):
+        """The Node of a new machine."""
+        self.names.append(name := f"m{len(self.names)}")
+        self.lists(*self.names)
+        capacity, allocatable = REAL | (has or {}), USABLE | (has or {}) | (usable or {})
+        node = Node(name, name, f"id://{name}", ready=True, created_at=self.now)
+        shape = {"labels": LINUX | (labels or {}), "capacity": capacity, "allocatable": allocatable}
+        return replace(node, **shape, **fields)
+
+    def watch(self, *nodes):
+        return self.apply(partial(learn, spec=self.spec, nodes=nodes))
+
+    @property
+    def template(self):
+        return effective_template(self.pool, self.spec)
+
+    @property
+    def memory(self):
+        value = sourced_template(self.pool, self.spec).allocatable["memory"]
+        return value.text, value.origin
+
+    @property
+    def says(self):
+        return {found.type: found.cause for found in conditions(self.pool, self.spec, self.now)}
+
+
+def with_gpu(node, count="1", **labels):
+    gpu = {GPU: count}
+    changed = {"capacity": node.capacity | gpu, "allocatable": node.allocatable | gpu}
+    return replace(node, labels=node.labels | labels, **changed)
+
+
+# Descriptions
+
+
+def test_the_config_wins_over_the_description_value_by_value():
+    scene = Scene(memory="3Gi", labels={ZONE: "b"}, taints=["a=typed:NoSchedule"])
+    taints = ["a=told:NoSchedule", "b:NoExecute"]
+    scene.describe(0.5, **SMALL, **L4, arch="arm64", labels={ZONE: "a", TYPE: "x"}, taints=taints)
+
+    found = sourced_template(scene.pool, scene.spec)
+    values = {key: (v.text, v.origin) for key, v in {**found.allocatable, **found.labels}.items()}
+    assert values == {
+        "cpu": ("2", "described"),
+        "memory": ("3Gi", "config"),
+        "pods": ("110", "default"),
+        GPU: ("1", "described"),
+        "kubernetes.io/os": ("linux", "default"),
+        "kubernetes.io/arch": ("arm64", "described"),
+        GPU_LABEL: ("l4", "described"),
+        ZONE: ("b", "config"),
+        TYPE: ("x", "described"),
+    }
+    assert found.taints == {
+        Taint("a", "typed", "NoSchedule"): "config",
+        Taint("b", "", "NoExecute"): "described",
+    }
+    assert price_of(scene.pool, scene.spec) == (0.5, "described")
+    assert price_of(scene.pool, replace(scene.spec, price_per_hour=0)) == (0, "config")
+
+
+@pytest.mark.parametrize(
+    ("node", "allocatable"),
+    [
+        ({"memory": "4Gi"}, {"memory": "3688Mi"}),
+        ({"memory": "1Gi"}, {"memory": "668Mi"}),
+        ({"memory": "4Gi", "reserved": {"memory": "1Gi"}}, {"memory": "2764Mi"}),
+        ({"memory": "4Gi", "resources": {"hugepages-2Mi": "1Gi"}}, {"memory": "2664Mi"}),
+        ({"memory": "4Gi", "ephemeralStorage": "40Gi"}, {"ephemeral-storage": "33177Mi"}),
+    ],
+)
+def test_an_advertised_size_is_estimated_low(node, allocatable):
+    scene = Scene()
+    scene.describe(cpu=2, **node)
+    assert allocatable.items() <= scene.template.allocatable.items()
+    assert (scene.template.capacity["memory"], scene.memory[1]) == (node["memory"], "estimated")
+
+
+def test_a_typed_size_is_taken_at_its_word_unless_it_is_the_advertised_one():
+    scene = Scene(**SMALL)
+    assert scene.memory == ("4Gi", "config")
+    scene.describe(cpu=2, memory="8Gi")
+    assert scene.memory == ("4Gi", "config")
+    scene.describe(cpu=2, memory="4096Mi")
+    assert scene.memory == ("3688Mi", "estimated")
+
+
+def test_huge_pages_and_reservations_come_off_as_in_the_kubelet():
+    pages = {"hugepages-2Mi": "512Mi", "hugepages-1Gi": "1Gi"}
+    scene = Scene(**SMALL, resources=pages, reserved={"memory": "512Mi", "cpu": "100m"})
+    assert scene.template.allocatable == {"cpu": "1900m", "memory": "2Gi", "pods": "110", **pages}
+    scene.declare(**SMALL, resources={"hugepages-1Gi": "8Gi"})
+    assert scene.memory[0] == "0"
+
+
+@pytest.mark.parametrize(
+    ("node", "price", "cause"),
+    [
+        ("big", None, "node: "),
+        (None, None, "node: "),
+        ({"cpu": "many"}, None, "node.cpu: 'many' is not a quantity"),
+        ({"cpu": 0}, None, "node.cpu: no pod fits"),
+        ({"cpu": -1}, None, "node.cpu"),
+        ({"cpu": True}, None, "node.cpu"),
+        ({"cpu": 1e9}, None, "node.cpu"),
+        ({"cpu": [[[[[[1]]]]]]}, None, "node.cpu"),
+        ({"memory": 4096}, None, "less than a megabyte"),
+        ({"memory": "0Gi"}, None, "node.memory: no pod fits"),
+        ({"memory": "4096Ti"}, None, "more than any machine has"),
+        ({"ephemeralStorage": "0"}, None, "is 0"),
+        ({"pods": 0}, None, "node.pods"),
+        ({"cores": 2}, None, "node.cores"),
+        ({"gpu": {"count": 10**6, "type": "a"}}, None, "node.gpu.count"),
+        ({"labels": {"a b\n": "c"}}, None, r"a b\n"),
+        ({"labels": {f"k{n}": "v" for n in range(501)}}, None, "node.labels"),
+        ({"taints": ["a=b"]}, None, "has no effect"),
+        ({"arch": "x" * 10_000}, None, "node.arch"),
+        (SMALL, -1, "pricePerHour"),
+        (SMALL, float("nan"), "pricePerHour"),
+        (SMALL, 1e300, "pricePerHour"),
+        (SMALL, True, "pricePerHour"),
+    ],
+)
+def test_a_bad_description_is_refused_with_its_key(node, price, cause):
+    with pytest.raises(AdapterError) as raised:
+        read_description(node, price)
+    assert cause in raised.value.cause
+    assert len(raised.value.cause) < 1000
+
+
+def test_a_failure_is_a_condition_and_the_last_good_description_stays_even_for_new_settings():
+    scene = Scene()
+    scene.describe(0.5, **SMALL, labels={TYPE: "old"})
+    good = scene.template
+    scene.reload(launch_hash="v1:second")
+    scene.answer(DENIED)
+    assert "the last good description stays" in scene.says["DescribeFailing"]
+    assert scene.template == good
+    assert converged(scene.pool, scene.spec, scene.now)
+    assert TYPE not in launch_template(scene.pool, scene.spec).labels
+
+    scene.describe(**SMALL, labels={TYPE: "new"})
+    assert (scene.says, launch_template(scene.pool, scene.spec).labels[TYPE]) == ({}, "new")
+
+
+def test_a_missing_permission_matters_only_to_a_pool_that_needs_the_description():
+    declared, bare = Scene(**SMALL), Scene()
+    for scene in (declared, bare):
+        scene.answer(DENIED)
+    assert (declared.says, has_template(declared.pool, declared.spec)) == ({}, True)
+    assert "auth: not allowed" in bare.says["TemplateMissing"]
+    assert not has_template(bare.pool, bare.spec)
+    assert not converged(bare.pool, bare.spec, bare.now)
+
+    bare.watch(bare.node())
+    assert (list(bare.says), bare.memory) == (["DescribeFailing"], ("3714Mi", "learned"))
+
+
+def test_the_same_answer_and_the_same_nodes_write_nothing():
+    scene = Scene()
+    node = scene.node({ZONE: "a"})
+    writes = [len(scene.describe(0.5, **SMALL) + scene.watch(node)) for _ in range(2)]
+    assert writes == [2, 0]
+    assert not scene.after(2 * STARTUP).watch(node)
+    assert scene.answer(Fault(ErrorKind.AUTH, "no, request id: 1"))
+    assert not scene.answer(Fault(ErrorKind.AUTH, "no, request id: 2"))
+
+
+def test_a_price_outlasts_a_failure_of_the_price_list_but_not_its_removal():
+    scene = Scene()
+    scene.describe(0.5, **SMALL)
+    scene.describe(incomplete=True, **SMALL)
+    assert price_of(scene.pool, scene.spec) == (0.5, "described")
+    scene.describe(**SMALL)
+    assert price_of(scene.pool, scene.spec) is None
+
+
+G5_XLARGE = {"cpu": 4, "memory": "16Gi", "arch": "amd64", "gpu": {"count": 1, "type": "a10g"}}
+
+
+@pytest.mark.parametrize(
+    ("typed", "described", "found"),
+    [
+        ({"cpu": 64, "gpu": {"count": 8, "type": "x"}}, G5_XLARGE, {"cpu": True, GPU: True}),
+        ({"arch": "amd64"}, SMALL | {"arch": "arm64"}, {"arch": True}),
+        ({"reserved": {"memory": "4Gi"}}, SMALL, {"reserved memory": True}),
+        ({"cpu": 1}, SMALL, {"cpu": False}),
+        (L4, SMALL, {GPU: False}),
+        ({"labels": {ZONE: "a"}}, {"labels": {ZONE: "b"}}, {f"the label {ZONE}": False}),
+        ({"cpu": "1900m", "memory": "3714Mi", "pods": 250}, SMALL | {"pods": 17}, {}),
+        (SMALL, SMALL | {"arch": "arm64"}, {}),
+    ],
+)
+def test_a_config_that_contradicts_the_description(typed, described, found):
+    all_found = contradictions(Scene(**typed).spec, read_description(described).node)
+    assert {each.about: each.serious for each in all_found} == found
+
+
+def test_gpus_that_nodes_really_have_are_no_contradiction():
+    scene, described = Scene(gpu={"count": 4, "type": "a10g"}), read_description(G5_XLARGE).node
+    scene.watch(with_gpu(scene.node(), "4"))
+    assert contradictions(scene.spec, described)
+    assert not contradictions(scene.spec, described, learned_of(scene.pool, scene.spec))
+
+
+# Learning
+
+
+def test_the_template_offers_the_least_of_the_config_and_the_ready_nodes_and_remembers_it():
+    scene = Scene(cpu=1, memory="4Gi")
+    storage = {"ephemeral-storage": "38Gi", "hugepages-2Mi": "0", "pods": "250"}
+    scene.watch(
+        scene.node(has=storage, usable={"memory": "3800Mi"}),
+        scene.node(has=storage),
+        scene.node(usable={"memory": "1Gi"}, ready=False),
+        replace(scene.node(usable={"memory": "1Gi"}), provider_id="id://stranger"),
+    )
+    scene.watch()
+    wanted = {"cpu": "1", "memory": "3714Mi", "pods": "250", "ephemeral-storage": "38Gi"}
+    assert (scene.template.allocatable, scene.says) == (wanted, {})
+    assert scene.template.capacity["memory"] == "3814Mi"
+
+
+def test_a_real_node_replaces_the_estimate_also_if_it_has_more():
+    scene = Scene()
+    scene.describe(**SMALL)
+    scene.watch(scene.node())
+    assert scene.memory == ("3714Mi", "learned")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda scene: scene.reload(launch_hash="v1:second"),
+        lambda scene: scene.declare(cpu=2),
+        lambda scene: scene.describe(cpu=2, memory="16Gi"),
+    ],
+    ids=["launch settings", "node", "at the backend"],
+)
+def test_old_machines_do_not_teach_a_new_size(change):
+    scene = Scene()
+    scene.describe(**SMALL)
+    scene.watch(old := scene.node())
+    change(scene)
+    scene.describe(cpu=2, memory="16Gi")
+    scene.watch(old)
+    assert scene.memory[1] == "estimated"
+    scene.watch(old, scene.node(has={"memory": "15Gi"}))
+    assert scene.memory == ("15Gi", "learned")
+
+
+def test_adopted_machines_of_an_older_type_do_not_teach():
+    scene = Scene()
+    scene.describe(cpu=2, memory="16Gi", labels={TYPE: "new"})
+    scene.watch(scene.node({TYPE: "old"}), scene.node({TYPE: "new"}, has={"memory": "15Gi"}))
+    assert (scene.memory[0], scene.template.labels[TYPE]) == ("15Gi", "new")
+
+
+def test_what_was_learned_holds_for_its_own_settings_and_for_a_command_without_drivers():
+    scene = Scene(**SMALL)
+    scene.watch(scene.node())
+    for launch_hash, memory in (("v1:other", "4Gi"), ("", "3714Mi")):
+        scene.configure(launch_hash=launch_hash)
+        assert scene.memory[0] == memory
+
+
+@pytest.mark.parametrize("off", [{"learn": False}, {"watching": False}])
+def test_turning_learning_off_forgets(off):
+    scene = Scene(**SMALL, labels={"team": "ml"})
+    scene.watch(node := scene.node())
+    scene.reload(**off)
+    assert not scene.watch(node)
+    scene.reload(learn=True)
+    assert (scene.memory, scene.says) == (("4Gi", "config"), {})
+
+
+def test_shared_topology_labels_are_learned_and_no_others():
+    scene = Scene(**SMALL)
+    shared = {LOCATION: "fsn1", "topology.ebs.csi.aws.com/zone": "a", TYPE: "cx22"}
+    scene.watch(scene.node(shared | {"topology.topolvm.io/node": "m0", "team": "ml"}))
+    assert scene.template.labels == LINUX | shared
+
+
+def test_the_last_node_of_a_pool_that_spans_zones_does_not_decide_its_zone():
+    scene = Scene(**SMALL)
+    scene.watch(a := scene.node({ZONE: "a"}))
+    scene.watch(a, scene.node({ZONE: "b"}))
+    scene.watch(a)
+    assert ZONE not in scene.template.labels
+
+
+def test_nodes_correct_described_labels_but_only_an_old_node_removes_one():
+    scene = Scene()
+    scene.describe(**SMALL, labels={ZONE: "a", LOCATION: "fsn1"})
+    scene.watch(node := scene.node({ZONE: "b", "kubernetes.io/arch": "arm64"}))
+    assert (scene.template.labels[ZONE], scene.template.arch) == ("b", "arm64")
+    assert LOCATION in scene.template.labels
+    scene.after(STARTUP).watch(node)
+    assert (LOCATION in scene.template.labels, scene.says) == (False, {})
+    scene.watch(scene.node({LOCATION: "fsn1"}))
+    assert LOCATION in scene.template.labels
+
+
+@pytest.mark.parametrize("declared", [L4, {}], ids=["declared", "learned"])
+@pytest.mark.parametrize("early", [{}, {GPU: "0"}], ids=["absent", "zero"])
+def test_a_gpu_whose_driver_is_late_is_not_learned_as_zero(declared, early):
+    scene = Scene(**SMALL, **declared)
+    if not declared:
+        scene.watch(with_gpu(scene.node(), **{GPU_LABEL: "l4"}))
+    node = scene.node(has=early)
+    scene.after(40).watch(node)
+    assert (scene.template.allocatable[GPU], scene.template.gpu_type, scene.says) == ("1", "l4", {})
+    assert early_labels(scene.pool, scene.spec, node, scene.now) == {GPU_LABEL: "l4"}
+
+
+def test_only_a_new_node_that_is_sure_to_get_a_gpu_is_labelled():
+    def labels(scene, age=0):
+        node = scene.node()
+        return early_labels(scene.pool, scene.spec, node, scene.after(age).now)
+
+    described, sized = Scene(), Scene(**SMALL)
+    for scene in (described, sized):
+        scene.describe(**SMALL, **L4)
+    assert labels(described) == {GPU_LABEL: "l4"}
+    assert labels(described, STARTUP) == labels(sized) == labels(Scene(**SMALL)) == {}
+
+
+def test_a_gpu_that_never_comes_is_a_mismatch_and_stays_in_the_template():
+    scene = Scene(**SMALL, **L4)
+    node = scene.node({GPU_LABEL: "l4"})
+    scene.after(2 * STARTUP).watch(node)
+    assert scene.says == {"TemplateMismatch": "its Nodes lack the resource nvidia.com/gpu=1"}
+    assert scene.template.allocatable[GPU] == "1"
+    scene.watch(with_gpu(node))
+    assert scene.says == {}
+
+
+def test_fewer_gpus_than_declared_are_learned_and_a_mismatch_at_once():
+    scene = Scene(**SMALL, gpu={"count": 8, "type": "l4"})
+    scene.watch(with_gpu(scene.node({GPU_LABEL: "l4"})))
+    assert (scene.template.allocatable[GPU], list(scene.says)) == ("1", ["TemplateMismatch"])
+
+
+def test_a_label_or_taint_that_no_node_has_is_a_mismatch_until_it_is_no_longer_declared():
+    scene = Scene(**SMALL, labels={"team": "ml"}, taints=["dedicated=ml:NoSchedule"])
+    scene.watch(lacking := scene.node({"team": "db"}))
+    scene.watch()
+    assert scene.says == {
+        "TemplateMismatch": "its Nodes lack the label team=ml, the taint dedicated=ml:NoSchedule"
+    }
+    assert converged(scene.pool, scene.spec, scene.now)
+    scene.declare(**SMALL, labels={"team": "ml"})
+    assert scene.says == {"TemplateMismatch": "its Nodes lack the label team=ml"}
+    scene.watch(lacking, scene.node({"team": "ml"}))
+    assert scene.says == {}
+
+
+def test_with_join_a_new_node_has_time_to_get_the_labels_that_are_patched_on():
+    scene = Scene(**SMALL, labels={"node-role.kubernetes.io/worker": ""})
+    scene.reload(join=JoinSpec(JoinMethod.KUBEADM, "https://127.0.0.1:6443"))
+    scene.watch(node := scene.node())
+    assert scene.says == {}
+    scene.after(scene.spec.timeouts.join).watch(node)
+    assert list(scene.says) == ["TemplateMismatch"]
+
+
+# Storage
+
+
+def test_all_of_it_is_read_back_and_an_unreadable_part_pauses_nothing():
+    scene = Scene(labels={"team": "ml"})
+    scene.describe(0.5, **SMALL, **L4, reserved={"cpu": "100m"}, taints=["a=b:NoSchedule"])
+    scene.watch(scene.node({ZONE: "a"}), scene.node({ZONE: "b"}))
+    scene.answer(DENIED)
+    document = pool_document("test", scene.pool)
+    assert read_pool(scene.pool, document, [], []).status == scene.pool.status
+
+    document["facts"]["template"]["learned"]["capacity"][0][1] = "lots"
+    damaged = read_pool(scene.pool, document, [], [])
+    assert (damaged.corruption, damaged.status.template) == (None, TemplateStatus())
