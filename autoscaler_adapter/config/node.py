@@ -15,7 +15,6 @@ from autoscaler_adapter.core.model.spec import (
     STORAGE,
     NodeSpec,
     Taint,
-    Template,
 )
 from autoscaler_adapter.util.quantity import format_quantity, parse_quantity
 
@@ -161,6 +160,3 @@ class NodeConfig(Settings):
             arch=self.arch if "arch" in given else self.labels.get(ARCH_LABEL, ""),
             gpu_type=self.gpu.type if self.gpu else "",
         )
-
-    def template(self, gpu_label: str) -> Template:
-        return self.spec().template(gpu_label)

@@ -118,7 +118,6 @@ class PoolSpec:
     paused: bool = False
     lost_after: float = 30.0
     timeouts: Timeouts = Timeouts()
-    template: Template = field(default_factory=Template)
     price_per_hour: float | None = None
     options: Options | None = None
     join: JoinSpec | None = None
@@ -127,6 +126,7 @@ class PoolSpec:
     gpu_label: str = DEFAULT_GPU_LABEL
     launch_hash: str = ""  # of the launch settings; empty in a command that loads no driver
 
-    def __post_init__(self) -> None:
-        if self.node != NodeSpec():
-            object.__setattr__(self, "template", self.node.template(self.gpu_label))
+    @property
+    def template(self) -> Template:
+        """From the config alone. The autoscaler gets `effective_template`."""
+        return self.node.template(self.gpu_label)
