@@ -1,0 +1,28 @@
+"""A machine whose labels and taints look like anything but text."""
+
+from autoscaler_adapter.core.model.join import JoinMethod, JoinSpec
+from autoscaler_adapter.core.model.spec import Taint
+from autoscaler_adapter.core.nodes.join import join_for
+from tests.support.certificates import authority
+
+CA = authority()
+SECRET = "0123456789dummy0"
+TOKEN = f"abcdef.{SECRET}"
+NAME = "1e3"
+LABELS = {"y": "no", "example.com/size": "0x10", "empty": "", "nvidia.com/gpu.product": "null"}
+LABEL_FLAGS = ["y=no", "example.com/size=0x10", "empty=", "nvidia.com/gpu.product=null"]
+TAINTS = (Taint("on", "1.10", "NoSchedule"), Taint("example.com/spot", "", "NoExecute"))
+TAINT_FLAGS = ["on=1.10:NoSchedule", "example.com/spot:NoExecute"]
+AWKWARD = 'it\'s "a" $(record run) `record run` $HOME \\n %s *; #: \N{EURO SIGN}\n\t{{ x }} '
+
+
+def joining(method, *, version="v1.34.1", server="https://10.0.0.2:6443", ca=CA.cert, **keys):
+    return join_for(
+        JoinSpec(JoinMethod(method), server, **keys),
+        name=NAME,
+        labels=LABELS | {"node-role.kubernetes.io/worker": "", "kubernetes.io/arch": "amd64"},
+        taints=TAINTS,
+        token=TOKEN,
+        ca=ca,
+        version=version,
+    )
