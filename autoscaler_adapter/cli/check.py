@@ -38,9 +38,11 @@ def check(
     from autoscaler_adapter.config.display import resolved
     from autoscaler_adapter.config.join_check import require_ca_files
     from autoscaler_adapter.config.warnings import config_warnings
+    from autoscaler_adapter.drivers.abilities import require_abilities
     from autoscaler_adapter.drivers.registry import settings_model
 
     config = load(config_file, driver_model=settings_model)
+    require_abilities(config)
     if config.grpc.tls:
         from autoscaler_adapter.rpc.tls import read_certificates
 

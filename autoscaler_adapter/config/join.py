@@ -1,8 +1,10 @@
 """A pool's `join` key."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
@@ -16,20 +18,17 @@ from autoscaler_adapter.core.nodes.join.flags import (
     parse_flags,
 )
 
-_SERVER = re.compile(
-    r"https://(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9][A-Za-z0-9.-]*)(:(?P<port>[1-9][0-9]{0,4}))?/?"
-)
-_HIGHEST_PORT = 65_535
+_SERVER = re.compile(r"https://(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9][A-Za-z0-9.-]*)(:[0-9]{1,5})?/?")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_OUR_FLAGS = {"config", "node-name", "server", "token", "token-file"}
+_OUR_FLAGS = {"c", "config", "node-name", "s", "server", "t", "token", "token-file"}
 _KUBEADM_FLAGS = sorted([*KUBEADM_FLAGS, *KUBEADM_FLAGS_IN_FILE])
 
 
 def _server(text: str) -> str:
-    match = _SERVER.fullmatch(text)
-    if not match or int(match["port"] or 0) > _HIGHEST_PORT:
-        raise ValueError(f"{text!r} is not a server's URL; write it like https://10.0.0.2:6443")
-    return text.rstrip("/")
+    with suppress(ValueError):  # from a port or an IPv6 address that is none
+        if _SERVER.fullmatch(text) and urlsplit(text).port != 0:
+            return text.rstrip("/")
+    raise ValueError(f"{text!r} is not a server's URL; write it like https://10.0.0.2:6443")
 
 
 def _shell_text(text: str) -> str:
@@ -60,7 +59,7 @@ class JoinConfig(Settings):
             return args
         for name, _ in parse_flags(args):
             if name in _OUR_FLAGS:
-                raise ValueError(f"the adapter sets --{name} itself; remove it")
+                raise ValueError(f"the adapter sets the flag {name} itself; remove it")
             if method is JoinMethod.KUBEADM and name not in _KUBEADM_FLAGS:
                 known = ", ".join(f"--{flag}" for flag in _KUBEADM_FLAGS)
                 raise ValueError(

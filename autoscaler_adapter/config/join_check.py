@@ -7,6 +7,7 @@ from typing import Any
 
 from autoscaler_adapter.config.join import read_ca
 from autoscaler_adapter.config.loader import Config
+from autoscaler_adapter.config.origins import at_origins
 from autoscaler_adapter.config.problems import ConfigError, Problem
 from autoscaler_adapter.core.model.errors import AdapterError
 from autoscaler_adapter.core.model.join import JoinMethod, JoinSpec
@@ -31,7 +32,7 @@ def require_ca_files(config: Config) -> None:
                 line = config.document.locate(keys)[0].line
                 problems.append(Problem(line, keys, error.cause, error.hint))
     if problems:
-        raise ConfigError(config.path, problems)
+        raise ConfigError(config.path, at_origins(config.document, problems))
 
 
 def sample_user_data(

@@ -174,4 +174,5 @@ class Sections(Settings):
     reconcile: ReconcileConfig = Field(default_factory=ReconcileConfig)
     kubernetes: KubernetesConfig | None = None
     gpu_label: LabelKey = "nvidia.com/gpu.product"
+    defaults: None = None  # the loader has merged it into the pools; here so that hints name it
     pools: tuple[PoolSection, ...] = Field(max_length=MAX_POOLS)

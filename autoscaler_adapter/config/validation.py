@@ -1,6 +1,6 @@
 """Checks a part of the file against a model, and words what is wrong for the file's author."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import TypeVar, get_args
@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from autoscaler_adapter.config.document import Item
 from autoscaler_adapter.config.fields import Settings
-from autoscaler_adapter.config.problems import MAX_PROBLEMS, KeyPath, Problem
+from autoscaler_adapter.config.problems import KeyPath, Problem
 from autoscaler_adapter.config.references import Resolver, has_reference
 
 S = TypeVar("S", bound=Settings)
@@ -63,7 +63,7 @@ def validate(
         if error.error_count() > _HOPELESS:
             message = f"holds {error.error_count():,} mistakes; is this the right file?"
             return None, [Problem(item.line, keys, message)]
-        details = error.errors(include_url=False)[: 2 * MAX_PROBLEMS + 2]
+        details = error.errors(include_url=False)
         unresolved = {problem.keys for problem in problems}
         found = [p for p in _problems(model, item, keys, details) if p.keys not in unresolved]
         return None, problems + found
@@ -74,6 +74,7 @@ def _problems(
     model: type[Settings], root: Item, keys: KeyPath, details: Sequence[ErrorDetails]
 ) -> Iterator[Problem]:
     misspelled = set()
+    with_wrong_entries = {d["loc"][:end] for d in details for end in range(len(d["loc"]))}
     # Unknown keys go first: the key that one of them stands for is not reported missing too.
     for detail in sorted(details, key=lambda detail: detail["type"] != "extra_forbidden"):
         location = detail["loc"]
@@ -86,17 +87,14 @@ def _problems(
             else:
                 hint = f"the keys here are {', '.join(known)}" if known else "remove it"
             yield Problem(item.line, keys + path, f"unknown key; {hint}")
-        elif location not in misspelled and not _follows_from_another(detail, details):
+        elif location not in misspelled and not _follows_from_another(detail, with_wrong_entries):
             path = location if detail["type"] == "missing" else path
             yield Problem(item.line, keys + path, _message(detail, item))
 
 
-def _follows_from_another(detail: ErrorDetails, details: Sequence[ErrorDetails]) -> bool:
+def _follows_from_another(detail: ErrorDetails, with_wrong_entries: Container[KeyPath]) -> bool:
     """Pydantic also calls a tuple too short when it is only that its entries are wrong."""
-    location = detail["loc"]
-    return detail["type"] == "too_short" and any(
-        other is not detail and other["loc"][: len(location)] == location for other in details
-    )
+    return detail["type"] == "too_short" and detail["loc"] in with_wrong_entries
 
 
 def _message(detail: ErrorDetails, item: Item) -> str:

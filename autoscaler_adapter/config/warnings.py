@@ -7,6 +7,7 @@ from autoscaler_adapter.config.document import Item
 from autoscaler_adapter.config.fields import is_empty
 from autoscaler_adapter.config.join_warnings import join_warnings
 from autoscaler_adapter.config.loader import Config
+from autoscaler_adapter.config.origins import at_origins
 from autoscaler_adapter.config.problems import KeyPath, Problem
 from autoscaler_adapter.config.references import Resolver, variables_in
 from autoscaler_adapter.core.model.spec import Options, PoolSpec
@@ -30,7 +31,7 @@ _USER_DATA = re.compile(r"user_?data|script", re.IGNORECASE)
 def config_warnings(config: Config) -> list[Problem]:
     found = [*_of_serving(config), *_of_pools(config)]
     problems = [Problem(config.document.locate(warning[0])[0].line, *warning) for warning in found]
-    return sorted(problems, key=lambda problem: problem.line)
+    return sorted(at_origins(config.document, problems), key=lambda problem: problem.line)
 
 
 def _of_serving(config: Config) -> Iterator[_Warning]:
@@ -88,7 +89,7 @@ def _of_gpu(config: Config, spec: PoolSpec, keys: KeyPath) -> Iterator[_Warning]
 def _of_join(config: Config, spec: PoolSpec, pool: KeyPath) -> Iterator[_Warning]:
     if not spec.join:
         return
-    typed = config.document.locate((*pool, "driver"))[0].child("userData")
+    typed = config.document.find(*pool, "driver", "userData")
     own = Resolver(config.path.parent).resolve(typed, ()) if typed else ""
     own = own if isinstance(own, str) and not is_empty(own) else ""
     for keys, cause, hint in join_warnings(spec.join, spec.timeouts, own):
