@@ -12,6 +12,7 @@ from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault
 from autoscaler_adapter.core.model.join import JoinSpec
 from autoscaler_adapter.core.model.machine import Machine, Token
 from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.model.template import launch_template
 from autoscaler_adapter.core.nodes import tokens as rules
 from autoscaler_adapter.core.nodes.join import Join, join_for
 from autoscaler_adapter.core.sync.plan import awaiting_create
@@ -56,11 +57,12 @@ class Joiner:
             async with self._open() as api:
                 version, ca = await api.version(), await api.ca(join.ca_file)
                 held = self._token_for(self._machine(name, spec), join)
+                template = launch_template(self._store.pool, spec)
                 prepared = join_for(
                     join,
                     name=name,
-                    labels=spec.template.labels,
-                    taints=spec.template.taints,
+                    labels=template.labels,
+                    taints=template.taints,
                     token=f"{held.secret.token.id}.{held.secret.secret}",
                     ca=ca,
                     version=version,

@@ -31,7 +31,7 @@ from autoscaler_adapter.util.backoff import Backoff
 
 _RECONNECT = Backoff(first=1, longest=30)
 _IDLE_ROUND = 30.0  # for what falls due by time alone
-_LEAST_REST = 0.2
+_LEAST_REST = 0.02
 
 _CRASHED = AdapterError("the Node controller crashed", "see the log, and report it as a bug")
 
@@ -47,11 +47,12 @@ class KubernetesLoop:
         self._access, self._store, self._specs, self._show = access, store, specs, show
         self._tokens_in_flight: set[str] = set()
         self._controllers: list[Controller] = [
+            # These two go first. They race the autoscaler, which may buy a needless machine.
             NodeController(),
+            LearningController(),
             TokenController(self._tokens_in_flight),
             RegistrationController(),
             CertificateController(),
-            LearningController(),
         ]
         self._woken = asyncio.Event()
         self._outages = 0

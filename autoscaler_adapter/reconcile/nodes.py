@@ -3,21 +3,18 @@
 import asyncio
 import math
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 
-from autoscaler_adapter.core.model.pool import Pool
-from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.nodes.actions import (
     Fill,
     Label,
     NodeAction,
     action_for,
-    labels_to_patch,
     record_actions,
+    worth_a_look,
 )
 from autoscaler_adapter.core.nodes.node import Node
-from autoscaler_adapter.core.requests.identity import Identity, identify, plainly_in
+from autoscaler_adapter.core.requests.identity import Identity, identify
 from autoscaler_adapter.core.requests.sightings import pools_to_update, record_node
 from autoscaler_adapter.kube.client import KubeError
 from autoscaler_adapter.reconcile.controller import Controller, Round
@@ -47,7 +44,7 @@ class NodeController(Controller):
         pools, nodes, index = context.store.pools.values(), context.nodes, context.index
         per_turn = max(1, _LOOKUPS_PER_TURN // (len(pools) + 1))
         retries = {}
-        for count, seen in enumerate(_worth_a_look(index.nodes, pools, context.specs)):
+        for count, seen in enumerate(worth_a_look(index.nodes, pools, context.specs, time.time())):
             if count % per_turn == 0:
                 await asyncio.sleep(0)
             # Nothing is awaited between the decision to delete or fill and its request.
@@ -96,15 +93,3 @@ class NodeController(Controller):
         record = partial(record_node, identity=identity, node=node.ref, ready=node.ready)
         for pool in pools_to_update(identity, node.ref, time.time(), node.ready):
             await context.write(pool, record)
-
-
-def _worth_a_look(
-    nodes: Iterable[Node], pools: Collection[Pool], specs: Mapping[str, PoolSpec]
-) -> Iterator[Node]:
-    """Leaves out, cheaply, the Nodes that plainly are a machine's and have all their labels."""
-    holders = {held: [pool] for pool in pools for held in pool.machines.by_provider_id}
-    labels = {p.name: labels_to_patch(p, specs[p.name]) for p in pools if p.name in specs}
-    for node in nodes:
-        pool = plainly_in(holders.get(node.provider_id, ()), node.provider_id, node.name)
-        if not pool or not labels.get(pool.name, {}).keys() <= node.labels.keys():
-            yield node

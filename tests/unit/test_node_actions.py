@@ -9,16 +9,19 @@ from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.history import decide
 from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Tombstone
 from autoscaler_adapter.core.model.pool import Change, Corruption, Pool, PoolStatus
-from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.model.spec import NodeSpec, PoolSpec
 from autoscaler_adapter.core.nodes.actions import (
     Delete,
     Fill,
+    Label,
     action_for,
     record_actions,
+    worth_a_look,
 )
 from autoscaler_adapter.core.nodes.node import Node, NodeIndex
 from autoscaler_adapter.core.nodes.registration import record_registration
 from autoscaler_adapter.core.requests.identity import identify
+from tests.support.join_story import JOIN
 from tests.support.story import Story, listed
 
 WENT = 1000.0
@@ -173,3 +176,46 @@ def test_not_registered_clears_without_a_cluster_to_look_at():
     assert record_registration(corrupt(story.pool), story.now, spec=SPEC, index=None) is None
     story.apply(partial(record_registration, spec=story.spec, index=None))
     assert story.conditions == {}
+
+
+ROLE = "node-role.kubernetes.io/worker"
+JOINS = replace(SPEC, join=JOIN, node=NodeSpec(labels={ROLE: "yes", "team": "a"}))
+SETTLED = replace(LIVE, created_at=WENT)
+
+
+def looked_at(node, spec):
+    return list(worth_a_look([node], [pool(SETTLED)], {"pool": spec}, WENT)) == [node]
+
+
+def test_only_labels_that_the_kubelet_may_not_set_are_patched_on_even_before_it_is_ready():
+    assert looked_at(DEAD, JOINS)
+    assert action(DEAD, pool(LIVE), spec=JOINS) == Label("pool", DEAD, LIVE, {ROLE: "yes"})
+
+
+@pytest.mark.parametrize(
+    ("node", "spec"),
+    [(replace(READY, labels={ROLE: "an operator's"}), JOINS), (READY, replace(JOINS, join=None))],
+)
+def test_no_value_is_overwritten_and_a_pool_without_join_gets_no_label(node, spec):
+    assert not looked_at(node, spec)
+    assert action(node, pool(LIVE), spec=spec) is None
+
+
+@pytest.mark.parametrize(
+    ("node", "holder"),
+    [
+        (READY, pool(LIVE, paused=True)),
+        (READY, pool(LIVE.moved(Phase.DELETING, WENT))),
+        (replace(READY, name="a.example.com", provider_id="elsewhere://a"), pool(LIVE)),
+        (replace(READY, name="b"), pool(LIVE, replace(LIVE, name="b", provider_id="id://b"))),
+    ],
+)
+def test_a_node_that_is_in_doubt_or_left_alone_gets_no_label(node, holder):
+    assert action(node, holder, spec=JOINS) is None
+
+
+def test_a_new_node_of_a_gpu_pool_gets_the_gpu_label_without_join_too():
+    spec = replace(SPEC, node=NodeSpec({"nvidia.com/gpu": "1"}, gpu_type="l4"))
+    assert looked_at(READY, spec)
+    assert action(READY, pool(LIVE), spec=spec).labels == {spec.gpu_label: "l4"}
+    assert not looked_at(replace(READY, created_at=WENT - 3600), spec)

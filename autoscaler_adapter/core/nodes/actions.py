@@ -1,14 +1,16 @@
 """Which Node objects to delete, and which to give a providerID or labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from autoscaler_adapter.core.model.machine import Machine, Reason, Tombstone
 from autoscaler_adapter.core.model.pool import Change, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.model.template import launch_template
 from autoscaler_adapter.core.nodes.join import split_labels
+from autoscaler_adapter.core.nodes.learning import early_labels
 from autoscaler_adapter.core.nodes.node import Node, NodeIndex
-from autoscaler_adapter.core.requests.identity import ID_QUARANTINE, Identity
+from autoscaler_adapter.core.requests.identity import ID_QUARANTINE, Identity, plainly_in
 from autoscaler_adapter.util.text import some
 
 
@@ -37,9 +39,28 @@ class Label:
 NodeAction = Delete | Fill | Label
 
 
-def labels_to_patch(pool: Pool, spec: PoolSpec) -> Mapping[str, str]:
+def worth_a_look(
+    nodes: Iterable[Node], pools: Collection[Pool], specs: Mapping[str, PoolSpec], now: float
+) -> Iterator[Node]:
+    """Cheaply leaves out the Nodes that plainly are a machine's and lack no label: nearly all."""
+    holders = {held: [pool] for pool in pools for held in pool.machines.by_provider_id}
+    keys = {p.name: _labels_to_patch(p, specs[p.name]).keys() for p in pools if p.name in specs}
+
+    def lacks_a_label(pool: Pool, node: Node) -> bool:
+        return pool.name in specs and (
+            not keys[pool.name] <= node.labels.keys()
+            or bool(early_labels(pool, specs[pool.name], node, now))
+        )
+
+    for node in nodes:
+        pool = plainly_in(holders.get(node.provider_id, ()), node.provider_id, node.name)
+        if pool is None or lacks_a_label(pool, node):
+            yield node
+
+
+def _labels_to_patch(pool: Pool, spec: PoolSpec) -> Mapping[str, str]:
     """Those of a pool's labels that its kubelets may not set."""
-    return split_labels(spec.template.labels)[1] if spec.join else {}
+    return split_labels(launch_template(pool, spec).labels)[1] if spec.join else {}
 
 
 def action_for(
@@ -59,7 +80,8 @@ def action_for(
         return None
     if not node.provider_id and _is_only_node_of(machine, pool, node, index, now):
         return Fill(pool.name, node, machine)
-    wanted = labels_to_patch(pool, specs[pool.name])
+    spec = specs[pool.name]
+    wanted = {**early_labels(pool, spec, node, now), **_labels_to_patch(pool, spec)}
     missing = {key: value for key, value in wanted.items() if key not in node.labels}
     ours = identity.by_id or node.name == machine.name
     return Label(pool.name, node, machine, missing) if missing and ours else None
