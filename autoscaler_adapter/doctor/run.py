@@ -13,10 +13,12 @@ from autoscaler_adapter.core.model.conditions import ConditionType
 from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault, UnavailableError
 from autoscaler_adapter.core.model.listing import Listing
 from autoscaler_adapter.core.model.pool import Pool
-from autoscaler_adapter.doctor import pools, replicas, templates
+from autoscaler_adapter.core.nodes.description import Answer
+from autoscaler_adapter.doctor import descriptions, pools, replicas, templates
 from autoscaler_adapter.doctor.autoscaler import Autoscaler
 from autoscaler_adapter.doctor.dry_run import dry_run
 from autoscaler_adapter.doctor.findings import Check, Report, not_checked, of_condition
+from autoscaler_adapter.doctor.nodes import check_nodes
 from autoscaler_adapter.doctor.silence import Stopwatch
 from autoscaler_adapter.drivers import DriverError
 from autoscaler_adapter.drivers.runner import DriverRunner
@@ -41,6 +43,7 @@ class _Checkup:
         self._slots = asyncio.Semaphore(_LISTINGS_AT_ONCE)
         self._cluster: ClusterSummary | None = None
         self._listings: dict[str, Listing | Fault] = {}
+        self._answers: dict[str, Answer] = {}
         self._nodes: Sequence[templates.RealNode] = ()
         self._autoscalers: Sequence[Autoscaler] = ()
 
@@ -51,9 +54,9 @@ class _Checkup:
             import_module(
                 "autoscaler_adapter.doctor.kubernetes"
             )  # slow, so before the timeout runs
-        listings = map(self._list, self._config.specs)
+        backends = map(self._ask_backend, self._config.specs)
         async with self._stopwatch.asking():
-            await asyncio.gather(self._read_kubernetes(), self._read_store(), *listings)
+            await asyncio.gather(self._read_kubernetes(), self._read_store(), *backends)
         now = time.time()
         with self._report.checking("cluster"):
             self._check_replicas(now)
@@ -113,31 +116,38 @@ class _Checkup:
         self._report.add([self._stopwatch.timed_out("mongodb", cause) or down])
         self._report.add([not_checked("mongodb", what, "they need MongoDB")])
 
-    async def _list(self, name: str) -> None:
-        subject = f"pool/{name}"
+    async def _ask_backend(self, name: str) -> None:
+        subject, deadline = f"pool/{name}", self._stopwatch.deadline
         with self._report.checking(subject):
             async with self._slots, aclosing(DriverRunner(self._config, name)) as backend:
                 if self._stopwatch.expired:
                     why, hint = "the other pools took all the time", "raise --timeout"
-                    unasked = not_checked(subject, "its backend", why, hint)
-                    self._report.add(
-                        [self._stopwatch.timed_out(subject, self._too_late) or unasked]
-                    )
+                    late = self._stopwatch.timed_out(subject, self._too_late)
+                    self._report.add([late or not_checked(subject, "its backend", why, hint)])
                     return
-                try:
-                    async with asyncio.timeout_at(self._stopwatch.deadline):
-                        self._listings[name] = await backend.list()
-                        return
-                except DriverError as error:
-                    fault = error.fault
-                except TimeoutError:
-                    fault = Fault(ErrorKind.TRANSIENT, self._too_late)
-                if fault.kind.passes and (
-                    late := self._stopwatch.timed_out(subject, fault.message)
-                ):
-                    self._report.add([late])
-                else:
-                    self._listings[name] = fault
+                listing = await self._list(backend)
+                if not self._timed_out(subject, listing):
+                    self._listings[name] = listing
+                if isinstance(listing, Listing):
+                    answer = await descriptions.ask(backend, self._config.specs[name], deadline)
+                    if not self._timed_out(subject, answer):
+                        self._answers[name] = answer
+
+    async def _list(self, backend: DriverRunner) -> Listing | Fault:
+        try:
+            async with asyncio.timeout_at(self._stopwatch.deadline):
+                return await backend.list()
+        except DriverError as error:
+            return error.fault
+        except TimeoutError:
+            return Fault(ErrorKind.TRANSIENT, self._too_late)
+
+    def _timed_out(self, subject: str, answer: Listing | Answer) -> bool:
+        """Report a fault that says more of `doctor` than of the backend."""
+        passing = isinstance(answer, Fault) and answer.kind.passes
+        if late := passing and self._stopwatch.timed_out(subject, str(answer)):
+            self._report.add([late])
+        return bool(late)
 
     async def _read_kubernetes(self) -> None:
         config, report = self._config, self._report
@@ -192,16 +202,12 @@ class _Checkup:
                 report.add(pools.of_pool(stored, fresh))
             latest.append(fresh)
         with report.checking("kubernetes"):
-            self._check_nodes([summary for summary in latest if summary.spec], now)
-
-    def _check_nodes(self, summaries: Sequence[PoolSummary], now: float) -> None:
-        report = self._report
-        matches = templates.match_nodes([summary.pool for summary in summaries], self._nodes, now)
-        mismatch = ConditionType.PROVIDER_ID_MISMATCH
-        reported = {finding.subject for finding in report.findings if finding.check is mismatch}
-        for name, spec in self._config.specs.items():
-            own = [match for match in matches if match.pool == name]
-            with report.checking(f"pool/{name}"):
-                report.add(templates.of_template(spec, own, self._autoscalers))
-                if f"pool/{name}" not in reported:
-                    report.add(templates.of_provider_ids(name, own))
+            check_nodes(
+                report,
+                latest,
+                self._answers,
+                self._nodes,
+                autoscalers=self._autoscalers,
+                gpu_label=self._config.gpu_label,
+                now=now,
+            )
