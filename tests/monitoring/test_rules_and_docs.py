@@ -55,7 +55,7 @@ def test_the_docs_list_exactly_the_metrics_and_the_alerts():
     rows = dict(re.findall(r"^\| `([a-z_]+)` \|(.*?)\|", PAGE, re.MULTILINE))
     documented = {name: tuple(re.findall(r"\w+", labels)) for name, labels in rows.items()}
     assert documented == FAMILIES
-    rows = re.findall(r"^\| `([A-Z]\w+)` \| (\w+)", PAGE, re.MULTILINE)
+    rows = re.findall(r"^\| `([A-Z]\w+)` \| ([a-z]+) \|", PAGE, re.MULTILINE)
     assert {"AutoscalerAdapter" + name: severity for name, severity in rows} == {
         alert["alert"]: alert["labels"]["severity"] for alert in ALERTS
     }

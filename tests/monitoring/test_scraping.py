@@ -20,7 +20,7 @@ PREFIX = "autoscaler_adapter_"
 CA = authority()
 CLIENT = CA.issue("cluster-autoscaler", days=3)
 POOLS = {
-    "general": {"min": 1},
+    "general": {"min": 1, "pricePerHour": 0.25},
     "group": {"driver": {"mode": "group"}},
     "scarce": {"driver": {"capacity": 0}},
 }
