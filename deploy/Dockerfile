@@ -6,7 +6,7 @@ FROM ${BASE} AS runtime
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends \
         ca-certificates libvirt-clients openssh-client python3 tini \
-    && rm -rf /var/lib/apt/lists/* \
+    && apt-get clean && rm -rf /var/lib/apt/lists/* \
     && groupadd --gid 65532 adapter \
     && useradd --uid 65532 --gid 65532 --no-log-init --no-create-home --home-dir /tmp adapter \
     && ln --symbolic --force /app/bin/pip /usr/local/bin/pip
