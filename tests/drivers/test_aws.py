@@ -511,3 +511,14 @@ def test_a_renamed_pool_adopts_its_instances_and_the_advice_is_forget(make_group
     adapter.increase("aws", 1)
     assert set(instances) < set(adapter.wait_running("aws", 3))
     assert group.writes == [(SET, 3)]
+
+
+def test_a_pool_that_declares_its_node_needs_no_permission_to_describe(make_group, make_adapter):
+    group = make_group()
+    group.refusals["DescribeLaunchConfigurations"] = (403, "AccessDenied", "Not allowed.")
+    adapter = make_adapter({"aws": {"driver": group.driver}})
+    adapter.increase("aws", 1)
+    adapter.wait_running("aws", 1)
+    assert ("DescribeLaunchConfigurations", "eu-west-1") in group.calls
+    adapter.until(lambda: adapter.status("aws")["converged"])
+    assert conditions(adapter) == {}

@@ -384,3 +384,33 @@ def test_the_fake_api_fails_a_test_that_strays_from_the_openapi_file(wrong):
             client.scale_instance_pool(id=cloud.pool_id, size=-1)
         else:
             client.list_instances()
+
+
+async def test_a_plain_pool_is_described_by_its_type_and_disk(driver):
+    described = await driver.describe()
+    assert described.node == {
+        "cpu": "2",
+        "memory": str(4 * 2**30),
+        "ephemeralStorage": "50Gi",
+        "arch": "amd64",
+        "labels": {
+            "node.kubernetes.io/instance-type": "standard.medium",
+            "topology.kubernetes.io/region": "ch-gva-2",
+            "topology.csi.exoscale.com/zone": "ch-gva-2",
+        },
+    }
+    assert described.price_per_hour is None
+
+
+async def test_a_nodepool_adds_its_labels_taints_and_pods(cloud, driver):
+    cloud.owned = True
+    cloud.instance_type |= {"family": "gpua30", "size": "small", "gpus": 1}
+    cloud.nodepool_extras = {
+        "labels": {"team": "ml"},
+        "taints": {"dedicated": {"value": "ml", "effect": "NoSchedule"}},
+        "kubelet-max-pods": 60,
+    }
+    node = (await driver.describe()).node
+    assert (node["gpu"], node["pods"]) == ({"count": 1, "type": "gpua30"}, 60)
+    assert node["labels"]["team"] == "ml"
+    assert node["taints"] == [{"key": "dedicated", "value": "ml", "effect": "NoSchedule"}]

@@ -1,12 +1,14 @@
 """An Auto Scaling group on moto's server, behind a stub for what moto does not model.
 
-The stub adds bounds, scaling activities, slow states, short pages and faults.
+The stub adds bounds, scaling activities, slow states, short pages and faults, and the calls in
+`aws_catalogue`.
 """
 
 import logging
 import os
 import threading
 import time
+import urllib.error
 import urllib.request
 import uuid
 from contextlib import contextmanager
@@ -18,6 +20,7 @@ from xml.etree import ElementTree as ET
 import boto3
 
 from autoscaler_adapter.conformance import Rig
+from tests.drivers.fakes import aws_catalogue
 from tests.drivers.fakes.http import Reply, serve
 
 REGION = "eu-west-1"
@@ -28,6 +31,7 @@ NO_CAPACITY = (
 ABANDONED = "Instance failed to complete user's Lifecycle Action: it was abandoned"
 LAUNCH = "Launching a new EC2 instance"
 SET, TERMINATE = WRITES = ("SetDesiredCapacity", "TerminateInstanceInAutoScalingGroup")
+_ONLY_ACTION_OF = {"pricing": "GetProducts", "eks": "DescribeNodegroup"}  # these speak JSON
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -48,6 +52,30 @@ def moto():
     return url, client
 
 
+@cache
+def moto_client(service):
+    return boto3.client(service, region_name=REGION, endpoint_url=moto()[0])
+
+
+def image(name="node", architecture="x86_64"):
+    """Its root volume, /dev/sda1, has 15 GiB."""
+    from moto.ec2.models import ec2_backends
+
+    image_id = moto_client("ec2").register_image(Name=name)["ImageId"]
+    made = ec2_backends["123456789012"][REGION].amis[image_id]
+    made.architecture, made.virtualization_type = architecture, "hvm"  # moto's call ignores these
+    return image_id
+
+
+def launch_template(instance_type=None, **data):
+    """A new one, as a group's settings name it."""
+    data = {"ImageId": data.get("ImageId") or image()} | data
+    data |= {"InstanceType": instance_type} if instance_type else {}
+    name = f"node-{uuid.uuid4().hex[:8]}"
+    moto_client("ec2").create_launch_template(LaunchTemplateName=name, LaunchTemplateData=data)
+    return {"LaunchTemplateName": name}
+
+
 @contextmanager
 def auto_scaling_group(**options):
     group = AutoScalingGroup(**options)
@@ -59,9 +87,9 @@ def auto_scaling_group(**options):
 class AutoScalingGroup(Rig):
     """With `slow`, instances stay Pending or Terminating until `advance`."""
 
-    def __init__(self, *, slow=False, **settings):
+    def __init__(self, *, slow=False, name=None, **settings):
         self._url, self.moto = moto()
-        self.name = f"nodes-{uuid.uuid4().hex[:8]}"
+        self.name = name or f"nodes-{uuid.uuid4().hex[:8]}"
         self.states = {}  # lifecycle states to show instead of moto's, by instance id
         self.extras = {}  # fields to add to the group's description
         self.refusals = {}  # (status, code, message), by action or instance id; "*" is any
@@ -70,6 +98,7 @@ class AutoScalingGroup(Rig):
         self.retains = False  # as after an abandoned termination hook, with a retention policy
         self.activities = []
         self.writes = []  # (action, desired capacity or instance id), refused ones too
+        self.calls = []  # (action, the region that it was signed for)
         self._slow = slow
         self._launches = {}  # activities, by instance id
         self._booted = set()
@@ -78,13 +107,14 @@ class AutoScalingGroup(Rig):
         self._lose_reply = False
         self._lock = threading.RLock()
         defaults = {
-            "LaunchConfigurationName": "node",
             "MinSize": 0,
             "MaxSize": 20,
             "DesiredCapacity": 0,
             "AvailabilityZones": [f"{REGION}a"],
             "NewInstancesProtectedFromScaleIn": True,
         }
+        if not settings.keys() & {"LaunchTemplate", "MixedInstancesPolicy"}:
+            defaults["LaunchConfigurationName"] = "node"
         self.moto.create_auto_scaling_group(AutoScalingGroupName=self.name, **defaults | settings)
         self._record_launches()
 
@@ -195,19 +225,25 @@ class AutoScalingGroup(Rig):
     # The API
 
     def handle(self, request):
+        _, _, region, service, _ = request.headers["Authorization"].split("/", 4)
         form = dict(parse_qsl(request.body.decode()))
-        action = form["Action"]
+        action = form.get("Action") or _ONLY_ACTION_OF[service]
         with self._lock:
+            self.calls.append((action, region))
             self.before.get(action, lambda: None)()
             if action in WRITES:
                 self.writes.append((action, form.get("InstanceId") or int(form["DesiredCapacity"])))
             for key in (form.get("InstanceId"), action, "*"):
                 if key in self.refusals:
-                    return _error(*self.refusals[key])
+                    return _error(*self.refusals[key], service)
+            if action in aws_catalogue.CALLS:
+                return aws_catalogue.CALLS[action](request, form)
             if action == "DescribeAutoScalingGroups":
                 return self._describe(request, form)
             if action == "DescribeScalingActivities":
                 return self._activities(form)
+            if action not in WRITES:
+                return self._forward(request, request.body)
             reply = {SET: self._set, TERMINATE: self._terminate}[action](form)
             lost, self._lose_reply = self._lose_reply, False
             return None if lost else reply
@@ -222,10 +258,8 @@ class AutoScalingGroup(Rig):
     def _describe(self, request, form):
         if "NextToken" not in form:  # a page may be short, even empty
             return _result(form["Action"], AutoScalingGroups=[], NextToken="more")
-        body = request.body.replace(b"&NextToken=more", b"")
-        headers = {name: request.headers[name] for name in ("Authorization", "Content-Type")}
-        with _DIRECT.open(urllib.request.Request(self._url, body, headers), timeout=30) as reply:
-            root = ET.fromstring(reply.read())
+        reply = self._forward(request, request.body.replace(b"&NextToken=more", b""))
+        root = ET.fromstring(reply.body)
         for element in root.iter():
             element.tag = element.tag.rpartition("}")[2]
         for group in root.iterfind(".//AutoScalingGroups/member"):
@@ -243,6 +277,18 @@ class AutoScalingGroup(Rig):
                     group.remove(replaced)
             _fill(group, self.extras)
         return Reply(200, ET.tostring(root))
+
+    def _forward(self, request, body):
+        headers = {
+            k: v for k, v in request.headers.items() if k in ("Authorization", "Content-Type")
+        }
+        to_moto = urllib.request.Request(self._url + request.target, body or None, headers)
+        try:
+            reply = _DIRECT.open(to_moto, timeout=30)
+        except urllib.error.HTTPError as error:
+            reply = error
+        with reply:
+            return Reply(reply.status, reply.read())
 
     def _set(self, form):
         group, desired = self._group(), int(form["DesiredCapacity"])
@@ -289,6 +335,11 @@ def _result(action, **fields):
     return Reply(200, ET.tostring(root))
 
 
-def _error(status, code, message):
-    root = _fill(ET.Element("ErrorResponse"), {"Error": {"Code": code, "Message": message}})
+def _error(status, code, message, service="autoscaling"):
+    if service in _ONLY_ACTION_OF:
+        return Reply(status, {"__type": code, "message": message}, {"X-Amzn-ErrorType": code})
+    error = {"Error": {"Code": code, "Message": message}}
+    if service == "ec2":
+        return Reply(status, ET.tostring(_fill(ET.Element("Response"), {"Errors": error})))
+    root = _fill(ET.Element("ErrorResponse"), error)
     return Reply(status, ET.tostring(root))

@@ -21,6 +21,7 @@ from tests.drivers.fakes.http import Reply
 
 KEY, SECRET = "EXOdummykey", "dummy-exoscale-secret"
 OVER_QUOTA = "Usage of resource 'instance' has been exceeded"
+MEDIUM = {"family": "standard", "size": "medium", "cpus": 2, "memory": 4 * 2**30}
 
 
 def _closed(schema):
@@ -114,6 +115,8 @@ class Exoscale:
         self.owned = owned
         self.size, self.members = 0, []
         self.state = self.nodepool_state = "running"
+        self.instance_type = dict(MEDIUM)
+        self.nodepool_extras = {}  # fields to add to our nodepool
         self.secret = SECRET
         self.has_capacity = True
         self.keeps_unfilled_size = True  # what Exoscale does is not documented
@@ -123,6 +126,7 @@ class Exoscale:
         self.unevictable = set()  # an eviction that has one of these ids is refused whole
         self.writes, self.refused, self.picked = [], [], []
         self._foreign = _instance(str(uuid4()), "running")
+        self._type_id = str(uuid4())
         self._operations, self._pending = {}, None
         self._lock = threading.Lock()
 
@@ -170,6 +174,8 @@ class Exoscale:
                 return {"instances": [i for i in every if manager in (None, i["manager"]["id"])]}
             case "list-sks-clusters":
                 return {"sks-clusters": self._clusters()}
+            case "get-instance-type" if ids == (self._type_id,):
+                return {"id": self._type_id, "authorized": True, **self.instance_type}
             case "get-operation":
                 self._finish()
                 return self._operations[ids[0]]
@@ -196,6 +202,7 @@ class Exoscale:
     def _pool(self):
         refs = [{"id": member["id"]} for member in self.members]
         pool = {"id": self.pool_id, "state": self.state, "size": self.size, "instances": refs}
+        pool |= {"instance-type": {"id": self._type_id}, "disk-size": 50, "labels": {"of": "pool"}}
         if self.owned:
             pool["manager"] = {"type": "sks-nodepool", "id": self.nodepool_id}
         return pool
@@ -209,7 +216,10 @@ class Exoscale:
         return [
             {"id": str(uuid4())},
             {"id": str(uuid4()), "nodepools": [other]},
-            {"id": self.cluster_id, "nodepools": [ours] if self.owned else []},
+            {
+                "id": self.cluster_id,
+                "nodepools": [ours | self.nodepool_extras] if self.owned else [],
+            },
         ]
 
     def _begin(self, state, work):

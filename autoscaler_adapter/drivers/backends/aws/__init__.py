@@ -12,25 +12,25 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
-import boto3
-from botocore import exceptions
-from botocore.config import Config
 from pydantic import Field, field_validator
 
 from autoscaler_adapter.drivers import (
+    Description,
     DriverError,
     ErrorKind,
     Fault,
     GroupDriver,
     GroupListing,
     Listed,
+    PoolContext,
     Settings,
     State,
     Url,
-    blocking,
     remove_each,
 )
-from autoscaler_adapter.drivers.backends.aws.errors import driver_error, launch_fault
+from autoscaler_adapter.drivers.backends.aws.api import Api
+from autoscaler_adapter.drivers.backends.aws.description import described
+from autoscaler_adapter.drivers.backends.aws.errors import launch_fault
 
 if TYPE_CHECKING:
     from types_boto3_autoscaling import AutoScalingClient
@@ -39,9 +39,6 @@ if TYPE_CHECKING:
     from types_boto3_autoscaling.type_defs import InstanceTypeDef as Instance
 
 _T = TypeVar("_T")
-
-# The SDK must not resend: a second terminate could lower the size again.
-_CLIENT = Config(connect_timeout=5, read_timeout=20, retries={"total_max_attempts": 1})
 
 _ACTIVITIES_READ = 100  # one full page
 _LAUNCH = re.compile(r"Launching (?!.*into warm pool)")
@@ -74,10 +71,16 @@ class AwsSettings(Settings):
 
 class AwsDriver(GroupDriver[AwsSettings]):
     settings_model = AwsSettings
-    _client: AutoScalingClient | None = None
+
+    def __init__(self, settings: AwsSettings, context: PoolContext) -> None:
+        super().__init__(settings, context)
+        self._api = Api(settings.region, settings.endpoint)
+
+    async def describe(self) -> Description:
+        return await described(self._api, dict(await self._group()))
 
     async def list_group(self) -> GroupListing:
-        group = await self._describe()
+        group = await self._group()
         listing = _listing(group)
         short = len(_present(group)) < listing.size
         pending = any(member.state is State.CREATING for member in listing.members)
@@ -92,12 +95,12 @@ class AwsDriver(GroupDriver[AwsSettings]):
 
     async def remove(self, members: Sequence[Listed]) -> None:
         # The terminate call takes no group name, so check that each instance is still in ours.
-        present = {i["InstanceId"]: i for i in _present(await self._describe())}
+        present = {i["InstanceId"]: i for i in _present(await self._group())}
         ours = [member for member in members if member.name in present]
         await remove_each(ours, lambda member: self._terminate(present[member.name]))
 
     async def resize(self, size: int) -> None:
-        group = await self._describe()
+        group = await self._group()
         capacity = size - _in_standby(group)
         safe = _can_lower(group) and size >= len(_present(group))
         if capacity < group["DesiredCapacity"] and not safe:
@@ -112,10 +115,9 @@ class AwsDriver(GroupDriver[AwsSettings]):
         )
 
     async def close(self) -> None:
-        if self._client:
-            self._client.close()
+        self._api.close()
 
-    async def _describe(self) -> Group:
+    async def _group(self) -> Group:
         name = self.settings.group
 
         def describe(client: AutoScalingClient) -> Group:
@@ -159,21 +161,7 @@ class AwsDriver(GroupDriver[AwsSettings]):
                 raise
 
     async def _call(self, request: Callable[[AutoScalingClient], _T]) -> _T:
-        try:
-            # Two steps, so that a call cancelled during the credential lookup sends nothing.
-            return await blocking(request, self._client or await blocking(self._connect))
-        except (exceptions.ClientError, exceptions.BotoCoreError) as error:
-            failure = driver_error(error)
-            if failure.fault.kind is ErrorKind.AUTH:
-                self._client = None  # only a new client looks for credentials again
-            raise failure from None
-
-    def _connect(self) -> AutoScalingClient:
-        region, url = self.settings.region, self.settings.endpoint
-        self._client = boto3.Session().client(
-            "autoscaling", region_name=region, endpoint_url=url, config=_CLIENT
-        )
-        return self._client
+        return await self._api.call("autoscaling", request)
 
 
 def _listing(group: Group) -> GroupListing:

@@ -17,6 +17,7 @@ from requests import PreparedRequest, RequestException, Response
 from requests.adapters import HTTPAdapter
 
 from autoscaler_adapter.drivers import (
+    Description,
     DriverError,
     ErrorKind,
     Fault,
@@ -32,6 +33,7 @@ from autoscaler_adapter.drivers import (
     remove_each,
 )
 from autoscaler_adapter.drivers.backends.exoscale import errors
+from autoscaler_adapter.drivers.backends.exoscale.description import described
 
 _Json = dict[str, Any]
 
@@ -116,6 +118,11 @@ class Exoscale(GroupDriver[ExoscaleSettings]):
 
     async def close(self) -> None:
         self._client.http_client.close()
+
+    async def describe(self) -> Description:
+        pool, _, nodepool = await self._locate()
+        instance_type = await self._call("get-instance-type", id=pool["instance-type"]["id"])
+        return described(self.settings.zone, instance_type, pool, nodepool or {})
 
     async def list_group(self) -> GroupListing:
         return (await self._read()).listing
