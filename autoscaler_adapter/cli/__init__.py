@@ -18,6 +18,7 @@ from autoscaler_adapter.cli import (
     pause,
     remove,
     scale,
+    schema,
     serve,
     status,
     try_driver,
@@ -35,6 +36,7 @@ app = typer.Typer(
 )
 app.command()(init.init)
 app.command()(check.check)
+app.command()(schema.schema)
 app.command()(serve.serve)
 app.command()(status.status)
 app.command()(doctor.doctor)

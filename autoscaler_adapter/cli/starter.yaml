@@ -1,3 +1,5 @@
+# yaml-language-server: $schema=./adapter.schema.json
+#
 # This file runs as it is: its pools are simulated, so they cost nothing and need no account.
 # After an edit, `autoscaler-adapter check` validates it and prints it with every default.
 # In a value, ${NAME} reads the environment and ${file:PATH} reads a file; both are redacted.
@@ -20,6 +22,10 @@ grpc:
   #   key: tls.key
   #   clientCA: ca.crt
   #   allowedClients: [cluster-autoscaler]
+
+# Keys for every pool that does not set them itself.
+# defaults:
+#   timeouts: {create: 10m}
 
 pools:
   - name: general

@@ -14,12 +14,14 @@ from pydantic import (
     JsonValue,
     PlainSerializer,
     ValidationInfo,
+    WithJsonSchema,
     model_validator,
 )
 from pydantic.alias_generators import to_camel
 
 from autoscaler_adapter.config.document import Unquoted
 from autoscaler_adapter.util.duration import format_duration, parse_duration
+from autoscaler_adapter.util.quantity import parse_quantity
 
 _NOTHING = ("", "~", "null", "Null", "NULL")
 _JSON_SCALAR = re.compile(r"true|false|null|-?\d{1,40}(\.\d{1,40})?(e[+-]\d{1,3})?", re.ASCII)
@@ -30,6 +32,11 @@ _DOMAIN = re.compile(
 )
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]*)):(\d{1,5})", re.ASCII)
 _HIGHEST_PORT = 65_535
+
+# For the JSON Schema. They accept all that the validators do, and catch the common slips.
+_NUMBER = r"([0-9]+(\.[0-9]*)?|\.[0-9]+)"
+DURATION_PATTERN = f"^(0|({_NUMBER}([mnu\N{MICRO SIGN}\N{GREEK SMALL LETTER MU}]?s|[dhm]))+)$"
+_QUANTITY_PATTERN = rf"^\+?{_NUMBER}([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$"
 
 
 class Settings(BaseModel):
@@ -94,6 +101,11 @@ def _url(text: str) -> str:
     return text.rstrip("/")
 
 
+def _quantity(text: str) -> str:
+    parse_quantity(text)
+    return text
+
+
 def _seconds(value: object) -> object:
     if isinstance(value, list | dict):
         raise ValueError("not a duration; write one such as 30s or 5m")
@@ -151,17 +163,30 @@ def _label_key(text: str) -> str:
     return text
 
 
-Address = Annotated[str, AfterValidator(_address)]
-ConfigPath = Annotated[Path, BeforeValidator(_path)]
+def _text_like(pattern: str) -> WithJsonSchema:
+    return WithJsonSchema({"type": "string", "pattern": f"^({pattern})$"})
+
+
+Address = Annotated[str, AfterValidator(_address), _text_like(_ADDRESS.pattern)]
+ConfigPath = Annotated[Path, BeforeValidator(_path), WithJsonSchema({"type": "string"})]
 """A path that, if relative, starts at the config file's folder."""
 Duration = Annotated[
-    float, BeforeValidator(_seconds), PlainSerializer(format_duration, when_used="json")
+    float,
+    BeforeValidator(_seconds),
+    PlainSerializer(format_duration, when_used="json"),
+    WithJsonSchema({"type": "string", "pattern": DURATION_PATTERN}),
 ]
 """Seconds. The file gives a unit; Python code gives a number."""
-LabelKey = Annotated[str, AfterValidator(_label_key)]
-LabelValue = Annotated[str, AfterValidator(_label_value)]
-Name = Annotated[str, AfterValidator(_name)]
-Url = Annotated[str, AfterValidator(_url)]
+LabelKey = Annotated[str, AfterValidator(_label_key), _text_like(f"([a-z0-9.-]+/)?{_NAME.pattern}")]
+LabelValue = Annotated[str, AfterValidator(_label_value), _text_like(f"({_NAME.pattern})?")]
+Name = Annotated[str, AfterValidator(_name), _text_like(_NAME.pattern)]
+Quantity = Annotated[
+    str,
+    AfterValidator(_quantity),
+    WithJsonSchema({"type": ["string", "number"], "pattern": _QUANTITY_PATTERN}),
+]
+"""A Kubernetes quantity, as it was typed."""
+Url = Annotated[str, AfterValidator(_url), _text_like("https?://.+")]
 """An HTTP or HTTPS URL, without a slash at its end."""
-Opaque = Annotated[JsonValue, BeforeValidator(_json)]
+Opaque = Annotated[JsonValue, BeforeValidator(_json), WithJsonSchema({})]
 """Any JSON value. Unquoted text gets a type only if JSON would spell it back the same way."""

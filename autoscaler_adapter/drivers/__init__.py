@@ -3,7 +3,15 @@
 The rest of the program reaches a driver through `runner`, which finds it in `registry`.
 """
 
-from autoscaler_adapter.config.fields import Address, ConfigPath, Duration, Opaque, Settings, Url
+from autoscaler_adapter.config.fields import (
+    Address,
+    ConfigPath,
+    Duration,
+    Opaque,
+    Quantity,
+    Settings,
+    Url,
+)
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.limits import MAX_RECORDS as MAX_LISTED
 from autoscaler_adapter.core.model.listing import GroupListing, Listed, State
@@ -45,6 +53,7 @@ __all__ = [
     "Opaque",
     "PoolContext",
     "ProgramResult",
+    "Quantity",
     "Settings",
     "State",
     "Url",

@@ -14,13 +14,20 @@ from autoscaler_adapter.drivers.contract import Driver
 ENTRY_POINT_GROUP = "autoscaler_adapter.drivers"
 
 
-@cache
-def driver_class(kind: str) -> type[Driver[Any]]:
-    built_in = {
+def built_in() -> dict[str, EntryPoint]:
+    return {
         name: EntryPoint(name, f"{backends.__name__}.{name}:DRIVER", ENTRY_POINT_GROUP)
         for _, name, _ in pkgutil.iter_modules(backends.__path__)
     }
-    known = {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)} | built_in
+
+
+def plug_ins() -> dict[str, EntryPoint]:
+    return {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+@cache
+def driver_class(kind: str) -> type[Driver[Any]]:
+    known = plug_ins() | built_in()
     if kind not in known:
         near = difflib.get_close_matches(kind.lower(), known, n=1)
         hint = f"did you mean {near[0]}?" if near else f"use one of {', '.join(sorted(known))}"
@@ -28,7 +35,7 @@ def driver_class(kind: str) -> type[Driver[Any]]:
     try:
         found = known[kind].load()
     except Exception as error:
-        if kind in built_in and isinstance(error, ModuleNotFoundError):
+        if kind in built_in() and isinstance(error, ModuleNotFoundError):
             hint = f"run `pip install 'autoscaler-adapter[{kind}]'`"
             raise AdapterError(f"the {kind} driver needs {error.name}", hint) from None
         raise AdapterError(f"the {kind} driver does not load ({error!r})", "reinstall it") from None
