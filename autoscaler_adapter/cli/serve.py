@@ -36,9 +36,10 @@ def serve(
 
     from autoscaler_adapter import service
     from autoscaler_adapter.config.live import LiveConfig
+    from autoscaler_adapter.drivers.abilities import require_abilities
     from autoscaler_adapter.drivers.registry import settings_model
     from autoscaler_adapter.telemetry import configure_logging
 
     configure_logging(logging.getLevelNamesMapping()[log_level.name])
-    uvloop.run(service.serve(LiveConfig(config_file, settings_model)))
+    uvloop.run(service.serve(LiveConfig(config_file, settings_model, require_abilities)))
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Python drops its handlers as it exits
