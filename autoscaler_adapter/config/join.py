@@ -43,13 +43,21 @@ ShellTexts = Annotated[tuple[ShellText, ...], Field(max_length=100)]
 
 class JoinConfig(Settings):
     method: JoinMethod
+    """The program that joins, or a script of yours."""
     server: Annotated[str, AfterValidator(_server)]
+    """The cluster's URL, as a new machine reaches it."""
     token_ttl: Annotated[Duration, Field(gt=0)] = Field(default=30 * 60.0, alias="tokenTTL")
+    """How long a machine's token is valid."""
     ca_file: ConfigPath | None = None
+    """The CA to pin, if it is not the one that the adapter trusts."""
     before: ShellTexts = Field(default=(), repr=False)
+    """Shell commands to run before the join."""
     after: ShellTexts = Field(default=(), repr=False)
+    """Shell commands to run after the join."""
     args: ShellTexts = Field(default=(), repr=False)
+    """More arguments for the join command."""
     script: ShellText | None = Field(default=None, repr=False, validate_default=True)
+    """What `method: script` runs."""
 
     @field_validator("args")
     @classmethod

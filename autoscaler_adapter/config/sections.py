@@ -32,7 +32,9 @@ Size = Annotated[int, Field(ge=0, le=MAX_POOL_SIZE)]
 
 class MongoConfig(Settings):
     uri: str = Field(repr=False)
+    """The URI of a MongoDB replica set."""
     database: str = "autoscaler"
+    """The database in it."""
 
     @field_validator("uri")
     @classmethod
@@ -55,15 +57,22 @@ class MongoConfig(Settings):
 
 class TlsConfig(Settings):
     cert: ConfigPath
+    """The server's certificate, as a PEM file."""
     key: ConfigPath
+    """The server's key, as a PEM file."""
     client_ca: ConfigPath = Field(alias="clientCA")
+    """The authority that signs client certificates."""
     allowed_clients: tuple[Annotated[str, Field(min_length=1)], ...] = Field(min_length=1)
+    """The common names or SANs that may call."""
 
 
 class GrpcConfig(Settings):
     address: Address = "127.0.0.1:8086"
+    """Where the autoscaler connects. Off loopback it needs tls or insecure."""
     insecure: bool = False
+    """Allows plaintext off loopback. Whoever reaches the port can then delete machines."""
     tls: TlsConfig | None = None
+    """Mutual TLS."""
 
     @model_validator(mode="after")
     def _guarded(self) -> Self:
@@ -85,17 +94,23 @@ class GrpcConfig(Settings):
 
 class HttpConfig(Settings):
     address: Address = "127.0.0.1:8087"
+    """Where probes and metrics are served."""
 
 
 class ReconcileConfig(Settings):
     interval: Period = 10.0
+    """How often each pool's backend is listed."""
     lost_after: Duration = 30.0
+    """How long a machine must be missing from listings before it is replaced."""
     lease_duration: Period = 15.0
+    """How long the other replicas wait for a silent leader."""
 
 
 class KubernetesConfig(Settings):
     kubeconfig: ConfigPath | None = None
+    """The path of a kubeconfig file."""
     in_cluster: bool = False
+    """Use the service account of the adapter's pod."""
 
     @model_validator(mode="after")
     def _one_way_in(self) -> Self:
@@ -116,8 +131,11 @@ class OptionsConfig(Settings):
 
 class TimeoutsConfig(Settings):
     create: Period = Timeouts().create
+    """From the request until the machine runs. After that it fails."""
     join: Period = Timeouts().join
+    """From the machine running until it has a Node."""
     delete: Period = Timeouts().delete
+    """From the delete request until the machine is gone."""
 
 
 class DriverSection(Settings):
@@ -130,15 +148,25 @@ class DriverSection(Settings):
 
 class PoolSection(Settings):
     name: Name
+    """The node group's id at the autoscaler. A new name is a new pool."""
     min: Size = 0
+    """The pool is raised to this many machines."""
     max: Size
+    """The autoscaler cannot ask for more machines."""
     paused: bool = False
+    """Holds the pool at its size."""
     node: NodeConfig = Field(default_factory=NodeConfig)
+    """What a new machine will be. It wins over the driver's description."""
     price_per_hour: Annotated[float, Field(ge=0)] | None = None
+    """One machine's price, for --expander=price."""
     options: OptionsConfig | None = None
+    """Overrides of the autoscaler's flags of the same names."""
     timeouts: TimeoutsConfig = Field(default_factory=TimeoutsConfig)
+    """How long a machine may take."""
     join: JoinConfig | None = None
+    """How a new machine joins the cluster, with a token of its own."""
     driver: DriverSection
+    """What makes the machines."""
 
     @field_validator("max")
     @classmethod
@@ -167,12 +195,17 @@ class PoolSection(Settings):
 
 class Sections(Settings):
     cluster: Name
+    """A name that scopes the records, so that many clusters can share one MongoDB."""
     mongo: MongoConfig | None = None
+    """Without it, `serve` runs a private MongoDB."""
     data_dir: ConfigPath | None = None
+    """Holds the private MongoDB and the drivers' working files."""
     grpc: GrpcConfig = Field(default_factory=GrpcConfig)
     http: HttpConfig = Field(default_factory=HttpConfig)
     reconcile: ReconcileConfig = Field(default_factory=ReconcileConfig)
     kubernetes: KubernetesConfig | None = None
+    """The way to the cluster's API, for managing Nodes and join tokens."""
     gpu_label: LabelKey = "nvidia.com/gpu.product"
+    """The label that marks a Node as having GPUs."""
     defaults: None = None  # the loader has merged it into the pools; here so that hints name it
     pools: tuple[PoolSection, ...] = Field(max_length=MAX_POOLS)
