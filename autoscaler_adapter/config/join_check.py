@@ -18,7 +18,6 @@ from autoscaler_adapter.core.nodes.join.ca import certificates
 from autoscaler_adapter.telemetry.redaction import MASK, redact
 
 _TOKEN = "sample.0000000000000000"
-_VERSIONS = {JoinMethod.K3S: "v1.34.0+k3s1", JoinMethod.RKE2: "v1.34.0+rke2r1"}
 
 
 def require_ca_files(config: Config) -> None:
@@ -33,6 +32,10 @@ def require_ca_files(config: Config) -> None:
                 problems.append(Problem(line, keys, error.cause, error.hint))
     if problems:
         raise ConfigError(config.path, at_origins(config.document, problems))
+
+
+def sample_version(method: JoinMethod) -> str:
+    return "v1.34.0" + {JoinMethod.K3S: "+k3s1", JoinMethod.RKE2: "+rke2r1"}.get(method, "")
 
 
 def sample_user_data(
@@ -61,7 +64,7 @@ def sample_user_data(
         taints=[Taint(redact(t.key), redact(t.value), t.effect) for t in template.taints],
         token=_TOKEN,
         ca=read_ca(join.ca_file) if join.ca_file else None,
-        version=_VERSIONS.get(join.method, "v1.34.0"),
+        version=sample_version(join.method),
     )
     return sample.user_data(str(shown["driver"].get("userData", "")))
 
