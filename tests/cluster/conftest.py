@@ -39,15 +39,17 @@ def kube(tmp_path):
 def autoscale(autoscaler_binary, kube, make_adapter, tmp_path):
     """Starts kubelets and an autoscaler for an adapter. Other keywords are autoscaler flags.
 
-    With `kubelets=False`, the test makes the Nodes itself.
+    With `kubelets=False`, the test makes the Nodes itself. `real` is that of `Kubelets`.
 
     It asks for `make_adapter` only so as to end before the adapters do.
     """
     with contextlib.ExitStack() as running:
 
-        def start(adapter, *, cloud_config=None, kubelets=True, remove_nodes=True, **flags):
+        def start(
+            adapter, *, cloud_config=None, kubelets=True, remove_nodes=True, real=None, **flags
+        ):
             if kubelets:
-                running.enter_context(Kubelets(kube, adapter, remove_nodes))
+                running.enter_context(Kubelets(kube, adapter, remove_nodes, real))
             autoscaler = Autoscaler(
                 autoscaler_binary,
                 tmp_path,

@@ -16,13 +16,14 @@ class Kubelets:
     """While entered, gives each running machine a Ready Node, named as its providerID ends.
 
     Nodes are shaped from the config, not from the adapter's template, so the scheduler judges
-    whether the template told the truth.
+    whether the template told the truth. `real` gives a pool's `node` in place of the config's.
     """
 
-    def __init__(self, kube, adapter, remove_nodes=True):
+    def __init__(self, kube, adapter, remove_nodes=True, real=None):
         self._kube = kube
         self._adapter = adapter
         self._remove_nodes = remove_nodes
+        self._real = real or {}
         self._joined = {}
         self._done = threading.Event()
         self._thread = ThreadPoolExecutor(1)
@@ -43,7 +44,8 @@ class Kubelets:
 
     def _sync(self):
         listed = set()
-        for pool in self._adapter.config["pools"]:
+        offered = self._adapter.groups()
+        for pool in (pool for pool in self._adapter.config["pools"] if pool["name"] in offered):
             for instance in self._adapter.instances(pool["name"]):
                 listed.add(instance.id)
                 if instance.status.instanceState == RUNNING and instance.id not in self._joined:
@@ -53,7 +55,7 @@ class Kubelets:
                 self._kube.request("DELETE", f"{NODES}/{self._joined.pop(gone)}")
 
     def _join(self, pool, provider_id):
-        node = pool["node"]
+        node = self._real.get(pool["name"]) or pool["node"]
         resources = {"cpu": str(node["cpu"]), "memory": node["memory"]}
         labels = {POOL_LABEL: pool["name"], **node.get("labels", {})}
         if gpu := node.get("gpu"):

@@ -13,11 +13,13 @@ from autoscaler_adapter.core.model.listing import GroupListing, Listed, Listing,
 from autoscaler_adapter.core.model.pool import Pool, PoolStatus
 from autoscaler_adapter.core.model.replica import Replica, cluster_conditions
 from autoscaler_adapter.core.model.spec import NodeSpec, PoolSpec, Taint
+from autoscaler_adapter.core.model.template_status import TemplateStatus
 from autoscaler_adapter.doctor import pools, rbac, replicas
 from autoscaler_adapter.doctor.autoscaler import Exit, autoscaler_in, of_pod
 from autoscaler_adapter.doctor.autoscaler_status import of_status, status_in
 from autoscaler_adapter.doctor.dry_run import dry_run
 from autoscaler_adapter.doctor.findings import Check, Report, of_condition
+from autoscaler_adapter.doctor.gpus import of_gpu_labels
 from autoscaler_adapter.doctor.templates import RealNode, match_nodes, of_provider_ids, of_template
 from autoscaler_adapter.status import ClusterSummary, PoolSummary
 
@@ -70,14 +72,15 @@ def status(text):
     return status_in({"metadata": {"annotations": annotations}, "data": {"status": text}})
 
 
-def compared(*shapes, spec=SPEC, ready=True, autoscalers=()):
+def compared(*shapes, spec=SPEC, ready=True, autoscalers=(), since=0.0):
     real = (replace(TEMPLATE, **shape) for shape in shapes)
     nodes = [
         RealNode(m.name, m.provider_id, ready, shape)
         for m, shape in zip(MEMBERS, real, strict=False)
     ]
-    matches = match_nodes([ahead(Listing(NOW, MEMBERS)).pool], nodes, NOW)
-    return verdicts(of_template(spec, matches, autoscalers))
+    pool = ahead(Listing(NOW, MEMBERS)).pool
+    pool = replace(pool, status=replace(pool.status, template=TemplateStatus(since=since)))
+    return verdicts(of_template(spec, match_nodes([pool], nodes, NOW), autoscalers, pool))
 
 
 @pytest.mark.parametrize(
@@ -116,7 +119,40 @@ def test_a_harmless_difference_from_the_template_is_passed_over(shape):
 def test_a_difference_counts_only_if_every_ready_node_has_it(shape, severity):
     assert compared(shape, shape) == [f"{severity} TemplateMismatch"]
     assert compared(shape, spec=replace(SPEC, min=1)) == ["warning TemplateMismatch"]
+    assert compared(shape, since=NOW + 60) == ["warning TemplateMismatch"]
     assert compared(shape, {}) == compared(shape, ready=False) == []
+
+
+def test_a_pool_that_spans_zones_is_right_to_name_none():
+    zones = ({"labels": LABELS | {"topology.kubernetes.io/zone": zone}} for zone in "ab")
+    assert compared(*zones) == []
+
+
+@pytest.mark.parametrize(
+    ("labelled", "resource", "expected", "age", "version", "severities"),
+    [
+        (True, "nvidia.com/gpu", True, 3600, "1.30.0", []),
+        (False, "cpu", False, 3600, "1.30.0", []),
+        (True, "cpu", True, 40, "1.30.0", ["note"]),
+        (True, "cpu", True, 3600, "1.30.0", ["problem"]),
+        (True, "nvidia.com/mig-1g.5gb", True, 3600, "1.36.0", ["problem"]),
+        (True, "cpu", False, 40, "1.30.0", ["problem"]),
+        (True, "cpu", None, 3600, "1.30.0", ["warning"]),
+        (True, "amd.com/gpu", False, 3600, "1.30.0", ["warning"]),
+        (True, "amd.com/gpu", False, 3600, "1.36.0", []),
+        (False, "nvidia.com/gpu", False, 3600, "1.30.0", ["warning"]),
+        (False, "cpu", True, 40, "1.30.0", ["warning"]),
+        (False, "nvidia.com/gpu", None, 3600, "1.30.0", []),
+    ],
+)
+def test_the_gpu_label_against_a_nodes_resources(
+    labelled, resource, expected, age, version, severities
+):
+    allocatable = {"nvidia.com/gpu": "0", resource: "1"}
+    shape = replace(TEMPLATE, allocatable=allocatable, labels={"gpu": "l4"} if labelled else {})
+    nodes, pods = [RealNode("a", "id://a", True, shape, NOW - age)], [pod(image=f"ca:v{version}")]
+    found = of_gpu_labels("pool/general", nodes, "gpu", pods, NOW, expected=expected)
+    assert [finding.severity for finding in found] == severities
 
 
 @pytest.mark.parametrize(
