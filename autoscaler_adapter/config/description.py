@@ -10,6 +10,7 @@ from autoscaler_adapter.config.node import NodeConfig
 from autoscaler_adapter.core.model.errors import AdapterError
 from autoscaler_adapter.core.model.spec import MEMORY, STORAGE
 from autoscaler_adapter.core.model.template_status import Described
+from autoscaler_adapter.telemetry import redact
 from autoscaler_adapter.util.quantity import parse_quantity
 from autoscaler_adapter.util.text import clip, printable, some
 
@@ -50,7 +51,9 @@ def read_description(node: object, price_per_hour: object = None) -> Described:
 
 
 def _unusable(problems: list[str]) -> AdapterError:
-    causes = [clip(printable(text.partition("; ")[0]), _LONGEST_PROBLEM) for text in problems]
+    causes = [
+        clip(printable(redact(text).partition("; ")[0]), _LONGEST_PROBLEM) for text in problems
+    ]
     return AdapterError(f"the description cannot be used: {some(causes)}")
 
 

@@ -155,7 +155,7 @@ class NodeConfig(Settings):
         return NodeSpec(
             capacity={name: size for name, size in capacity.items() if size} | self.resources,
             reserved={name.replace("_", "-"): size for name, size in self.reserved or () if size},
-            labels=self.labels,
+            labels={key: value for key, value in self.labels.items() if key != ARCH_LABEL},
             taints=tuple(Taint(taint.key, taint.value, taint.effect) for taint in self.taints),
             arch=self.arch if "arch" in given else self.labels.get(ARCH_LABEL, ""),
             gpu_type=self.gpu.type if self.gpu else "",

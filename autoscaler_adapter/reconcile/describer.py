@@ -18,7 +18,6 @@ from autoscaler_adapter.drivers.runner import DriverRunner
 from autoscaler_adapter.reconcile.sequence import PoolStore
 from autoscaler_adapter.reconcile.waiting import Turnstile, wait_for
 from autoscaler_adapter.store import LeaseLostError
-from autoscaler_adapter.telemetry import redact
 from autoscaler_adapter.util.backoff import BACKEND_CALL, Backoff
 
 _REFRESH = 60 * 60.0
@@ -60,9 +59,12 @@ class Describer:
             while True:
                 await self._save.wait()
                 self._save.clear()
+                record = self._record
                 try:
-                    await self._store.write(self._track, *self._record)
+                    await self._store.write(self._track, *record)
                     self._saved = self._stored()
+                    if record:
+                        self._answered.set()
                 except (UnavailableError, LeaseLostError):
                     self._saved = None  # so the worker's next turn tries again
 
@@ -88,7 +90,6 @@ class Describer:
                 partial(record_description, spec=spec, answer=answer, incomplete=incomplete)
             ]
             self._save.set()
-            self._answered.set()
             failures = failures + 1 if isinstance(answer, Fault) else 0
             backoff = _RETRY if has_template(self._store.pool, spec) else BACKEND_CALL
             await wait_for(self._ask, max(wait, backoff.delay(failures)) if failures else _REFRESH)
@@ -100,7 +101,7 @@ async def describe(driver: DriverRunner, spec: PoolSpec) -> tuple[Described | No
     try:
         described = read_description(given.node, given.price_per_hour) if given else None
     except AdapterError as error:
-        raise DriverError(ErrorKind.INVALID, redact(error.cause)) from None
+        raise DriverError(ErrorKind.INVALID, error.cause) from None
     if why := flaw(spec, described.node if described else NodeSpec()):
         raise DriverError(ErrorKind.INVALID, why)
     return described, bool(given and given.warnings)

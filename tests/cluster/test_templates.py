@@ -96,7 +96,7 @@ def test_a_pod_with_a_zonal_volume_grows_a_described_or_a_learned_pool_from_zero
     pools = {zone: described(zone, labels={LOCATION: zone}) for zone in ("fsn1", "hel1")}
     adapter = started(make_adapter, kube, pools | {"nbg1": {}})
     adapter.increase("nbg1", 1)
-    autoscaler = autoscale(adapter, real=real)
+    autoscaler = autoscale(adapter, real=real, remove_nodes=False)
     autoscaler.until(lambda: len(kube.nodes()) == 2, 60, "a Node to learn from")
     autoscaler.until(lambda: len(kube.nodes()) == 1, 60, "the idle Node to go")
     autoscaler.kill()  # and with it, whatever it remembers of that Node

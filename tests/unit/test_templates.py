@@ -137,6 +137,12 @@ def test_an_advertised_size_is_estimated_low(node, allocatable):
     assert (scene.template.capacity["memory"], scene.memory[1]) == (node["memory"], "estimated")
 
 
+def test_a_typed_arch_or_gpu_type_wins_over_a_described_label():
+    scene = Scene(arch="arm64", **L4)
+    scene.describe(**SMALL, labels=LINUX | {GPU_LABEL: "t4"})
+    assert (scene.template.arch, scene.template.gpu_type) == ("arm64", "l4")
+
+
 def test_a_typed_size_is_taken_at_its_word_unless_it_is_the_advertised_one():
     scene = Scene(**SMALL)
     assert scene.memory == ("4Gi", "config")
@@ -293,10 +299,9 @@ def test_a_real_node_replaces_the_estimate_also_if_it_has_more():
     "change",
     [
         lambda scene: scene.reload(launch_hash="v1:second"),
-        lambda scene: scene.declare(cpu=2),
         lambda scene: scene.describe(cpu=2, memory="16Gi"),
     ],
-    ids=["launch settings", "node", "at the backend"],
+    ids=["launch settings", "at the backend"],
 )
 def test_old_machines_do_not_teach_a_new_size(change):
     scene = Scene()
@@ -308,6 +313,24 @@ def test_old_machines_do_not_teach_a_new_size(change):
     assert scene.memory[1] == "estimated"
     scene.watch(old, scene.node(has={"memory": "15Gi"}))
     assert scene.memory == ("15Gi", "learned")
+
+
+@pytest.mark.parametrize(
+    ("node", "kept"),
+    [
+        ({"memory": "3714Mi"}, True),
+        ({"ephemeralStorage": "40Gi", "labels": {"team": "ml"}}, True),
+        ({"memory": "5Gi"}, False),
+        ({"ephemeralStorage": "80Gi"}, False),
+    ],
+)
+def test_correcting_the_config_keeps_what_was_learned_and_asking_for_more_does_not(node, kept):
+    scene = Scene(**SMALL)
+    scene.watch(old := scene.node({ZONE: "a"}, has={"ephemeral-storage": "38Gi"}))
+    scene.declare(**SMALL | node)
+    assert (ZONE in scene.template.labels) == kept
+    scene.watch(old)
+    assert (ZONE in scene.template.labels) == kept
 
 
 def test_adopted_machines_of_an_older_type_do_not_teach():

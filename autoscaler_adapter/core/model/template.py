@@ -3,8 +3,6 @@
 It is a function of the config and the stored pool, so every replica serves the same one.
 """
 
-import hashlib
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -85,7 +83,7 @@ def declared_template(pool: Pool, spec: PoolSpec) -> Template:
 def launch_template(pool: Pool, spec: PoolSpec) -> Template:
     """The labels and taints that a new machine joins with. An outdated description gives none."""
     described = pool.status.template.described
-    if described and is_current(described.settings, spec):
+    if described and _is_current(described.launch_hash, spec):
         return declared_template(pool, spec)
     return spec.node.template(spec.gpu_label)
 
@@ -100,28 +98,18 @@ def price_of(pool: Pool, spec: PoolSpec) -> tuple[float, Origin] | None:
     return None
 
 
-def settings_hash(spec: PoolSpec) -> str:
-    """It changes when a new machine may differ from an old one. Any driver can read `node`."""
-    size = json.dumps([spec.node.capacity, spec.node.arch], sort_keys=True)
-    return f"{spec.launch_hash}/{hashlib.sha256(size.encode()).hexdigest()[:16]}"
-
-
-def is_current(settings: str, spec: PoolSpec) -> bool:
-    """A command that loads no driver has no launch hash, and takes the stored one on trust."""
-    return settings.endswith(settings_hash(spec))
-
-
 def learned_of(pool: Pool, spec: PoolSpec) -> Learned:
     """Empty, unless it was learned under the present settings."""
     status = pool.status.template
-    if status.learned and spec.learn and is_current(status.settings, spec):
+    if status.learned and spec.learn and _is_current(status.launch_hash, spec):
         return status.learned
     return Learned()
 
 
 def sourced_template(pool: Pool, spec: PoolSpec) -> Sourced:
     config, described, learned = spec.node, described_node(pool), learned_of(pool, spec)
-    declared, estimate = declared_template(pool, spec), _estimate(config, described, spec.gpu_label)
+    declared = declared_template(pool, spec)
+    estimate = _estimate(config, described, spec.gpu_label) if described.capacity else {}
 
     capacity, allocatable = {}, {}
     for name, amount in declared.capacity.items():
@@ -129,7 +117,7 @@ def sourced_template(pool: Pool, spec: PoolSpec) -> Sourced:
         capacity[name] = Value(amount, origin)
         left = declared.allocatable[name]
         allocatable[name] = Value(left, Origin.CONFIG if name in config.reserved else origin)
-        if name not in learned.allocatable and estimate[name] != left:
+        if name not in learned.allocatable and estimate.get(name, left) != left:
             allocatable[name] = Value(estimate[name], Origin.ESTIMATED)
     for ours, real in ((capacity, learned.capacity), (allocatable, learned.allocatable)):
         for name, amount in real.items():
@@ -206,6 +194,11 @@ def _declared(pool: Pool, spec: PoolSpec) -> NodeSpec:
         labels = {key: value for key, value in described.labels.items() if key != spec.gpu_label}
         described = replace(described, labels=labels)
     return spec.node.over(described)
+
+
+def _is_current(launch_hash: str | None, spec: PoolSpec) -> bool:
+    """A command that loads no driver has no launch hash, and takes the stored one on trust."""
+    return spec.launch_hash in ("", launch_hash)
 
 
 def _origin(in_config: bool, in_description: bool) -> Origin:

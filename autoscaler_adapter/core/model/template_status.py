@@ -13,7 +13,7 @@ class Described:
 
     node: NodeSpec
     price_per_hour: float | None = None
-    settings: str = ""  # the hash of those that it was made for
+    launch_hash: str = ""  # of the settings that it was made for
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,7 @@ class Learned:
 class TemplateStatus:
     described: Described | None = None  # the last good one
     error: Fault | None = None  # why the latest attempt gave none
-    settings: str = ""  # the hash of those that `since` and `learned` are for
+    launch_hash: str | None = None  # of the settings that the rest is for; None without Nodes
+    typed: Mapping[str, str] = field(default_factory=dict)  # the config's sizes, to see them change
     since: float = 0.0  # a machine that was recorded earlier may be of another size
     learned: Learned | None = None

@@ -16,13 +16,12 @@ from autoscaler_adapter.core.model.spec import (
     NodeSpec,
     PoolSpec,
 )
-from autoscaler_adapter.core.model.template import settings_hash
 from autoscaler_adapter.core.model.template_status import Described, Learned, TemplateStatus
 from autoscaler_adapter.util.quantity import parse_quantity
 
 INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 # A config may well give what a Node really has, which is a little less than is advertised.
-_PLAUSIBLE_SHARE = Fraction(3, 4)
+PLAUSIBLE_SHARE = Fraction(3, 4)
 
 Answer = Described | Fault | None
 """A driver's latest answer. None is that of a driver that does not describe its machines."""
@@ -57,12 +56,12 @@ def record_description(
     if answer is None:
         return change_to(pool, replace(old, described=None, error=None), "no longer described")
 
-    described, before = replace(answer, settings=settings_hash(spec)), old.described
+    described, before = replace(answer, launch_hash=spec.launch_hash), old.described
     new = replace(old, error=None)
-    if before and before.settings == described.settings:
+    if before and before.launch_hash == described.launch_hash:
         if _machine(before.node) != _machine(described.node):
             # It was changed at the backend, as with a new version of a launch template.
-            new = replace(new, since=now if old.settings else 0.0, learned=None)
+            new = replace(new, since=0.0 if old.launch_hash is None else now, learned=None)
         elif incomplete and described.price_per_hour is None:
             described = replace(described, price_per_hour=before.price_per_hour)
     return change_to(pool, replace(new, described=described), f"described: {_summary(described)}")
@@ -94,7 +93,7 @@ def _of_resources(typed: NodeSpec, described: NodeSpec, seen: Learned) -> Iterat
         elif ours > (theirs := parse_quantity(advertised)):
             # The kubelet's folder may be on another disk than the one that is described.
             yield Contradiction(name, amount, advertised, serious=name != STORAGE)
-        elif ours < theirs * _PLAUSIBLE_SHARE:
+        elif ours < theirs * PLAUSIBLE_SHARE:
             yield Contradiction(name, amount, advertised, serious=False)
     for name, amount in typed.reserved.items():
         advertised = None if name in typed.capacity else described.capacity.get(name)

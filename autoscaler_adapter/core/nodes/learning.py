@@ -29,11 +29,10 @@ from autoscaler_adapter.core.model.template import (
     launch_template,
     learned_of,
     resource_claim,
-    settings_hash,
     taint_claim,
 )
-from autoscaler_adapter.core.model.template_status import Learned
-from autoscaler_adapter.core.nodes.description import INSTANCE_TYPE, change_to
+from autoscaler_adapter.core.model.template_status import Learned, TemplateStatus
+from autoscaler_adapter.core.nodes.description import INSTANCE_TYPE, PLAUSIBLE_SHARE, change_to
 from autoscaler_adapter.core.nodes.node import Node
 from autoscaler_adapter.core.requests.identity import identify, plainly_in
 from autoscaler_adapter.util.quantity import format_quantity, parse_quantity
@@ -69,21 +68,23 @@ def track_settings(pool: Pool, now: float, *, spec: PoolSpec, watching: bool) ->
     """Note when the settings change. Without `watching` Nodes, nothing would keep this current."""
     old = pool.status.template
     if not watching:
-        new = replace(old, settings="", since=0.0, learned=None)
+        new = TemplateStatus(old.described, old.error)
         return change_to(pool, new, "nothing is learned without `kubernetes`")
-    if old.settings == settings_hash(spec):
-        new = old if spec.learn else replace(old, learned=None)
-        return change_to(pool, new, "learning is turned off")
-    new = replace(old, settings=settings_hash(spec), since=now, learned=None)
-    if old.settings:
+    new = replace(old, launch_hash=spec.launch_hash, typed=spec.node.capacity)
+    if old.launch_hash is None:
+        return change_to(pool, new, "its Nodes are watched")
+    if old.launch_hash != spec.launch_hash or _outgrown(old, spec):
+        new = replace(new, since=now, learned=None)
         return change_to(pool, new, "the settings have changed, so only new machines count")
-    return change_to(pool, replace(new, since=0.0), "its Nodes are watched")
+    if old.learned and not spec.learn:
+        return change_to(pool, replace(new, learned=None), "learning is turned off")
+    return change_to(pool, new, "the config gives another size")
 
 
 def learn(pool: Pool, now: float, *, spec: PoolSpec, nodes: Sequence[Node]) -> Change | None:
     """While the pool has no Ready Node, what was learned stays."""
     status = pool.status.template
-    if not spec.learn or status.settings != settings_hash(spec):
+    if not spec.learn or status.launch_hash != spec.launch_hash:
         return None
     if not (ready := _examples(pool, nodes, now)):
         return None
@@ -110,11 +111,13 @@ def early_labels(pool: Pool, spec: PoolSpec, node: Node, now: float) -> dict[str
     if not expected and (spec.node.sized or GPU not in described_node(pool).capacity):
         return {}
     return (
-        {spec.gpu_label: effective_template(pool, spec).gpu_type} if is_new(pool, node, now) else {}
+        {spec.gpu_label: effective_template(pool, spec).gpu_type}
+        if _is_new(pool, node, now)
+        else {}
     )
 
 
-def is_new(pool: Pool, node: Node, now: float) -> bool:
+def _is_new(pool: Pool, node: Node, now: float) -> bool:
     """Whether the Node is surely that of a machine with the pool's present settings."""
     machine = pool.machines.by_provider_id.get(node.provider_id)
     if machine is None or machine.recorded_at < pool.status.template.since:
@@ -125,8 +128,26 @@ def is_new(pool: Pool, node: Node, now: float) -> bool:
     return not identity.doubt and not identity.gone
 
 
+def _outgrown(status: TemplateStatus, spec: PoolSpec) -> bool:
+    """Whether the config now asks for larger machines. A script may size them by `node`."""
+    learned = status.learned.capacity if status.learned else {}
+    for name, amount in spec.node.capacity.items():
+        if name in status.typed:
+            if _amount(amount) > max(_amount(status.typed[name]), _amount(learned.get(name))):
+                return True
+        elif name in learned and _amount(amount) * PLAUSIBLE_SHARE > _amount(learned[name]):
+            return True
+    return False
+
+
 def _examples(pool: Pool, nodes: Sequence[Node], now: float) -> list[Node]:
-    ready = [n for n in nodes if n.ready and not n.terminating and is_new(pool, n, now)]
+    """The oldest of each kind of Ready Node. Nodes that are alike share their mappings."""
+    oldest = {
+        (id(node.capacity), id(node.allocatable), id(node.labels), node.taints): node
+        for node in sorted(nodes, key=lambda node: -node.created_at)
+        if node.ready and not node.terminating and _is_new(pool, node, now)
+    }
+    ready = list(oldest.values())
     # Machines that were adopted may be of any age, but their type gives the older ones away.
     kind = described_node(pool).labels.get(INSTANCE_TYPE)
     return [node for node in ready if kind and node.labels.get(INSTANCE_TYPE) == kind] or ready
@@ -134,13 +155,12 @@ def _examples(pool: Pool, nodes: Sequence[Node], now: float) -> list[Node]:
 
 def _with_resources(before: Learned, ready: Sequence[Node], settled: Sequence[Node]) -> Learned:
     """The least that any Node has. Zero is never learned: it is what a Node says too early."""
-    shapes = {(id(node.capacity), id(node.allocatable)): node for node in ready}.values()
-    names = {*before.capacity, *(name for node in shapes for name in node.capacity)}
+    names = {*before.capacity, *(name for node in ready for name in node.capacity)}
     capacity, allocatable = {}, {}
     for name in sorted(names, key=lambda name: (name not in FROM_KUBELET, name))[:_MOST_KEYS]:
         if name.startswith("attachable-volumes-") or not all(_has(n, name) for n in settled):
             continue
-        if having := [node for node in shapes if _has(node, name)]:
+        if having := [node for node in ready if _has(node, name)]:
             capacity[name] = _least(name, [node.capacity[name] for node in having])
             # A device that is unhealthy on one Node says nothing about the next.
             usable = [(n.allocatable if name in FROM_KUBELET else n.capacity)[name] for n in having]
@@ -153,12 +173,11 @@ def _with_resources(before: Learned, ready: Sequence[Node], settled: Sequence[No
 def _with_labels(
     before: Learned, ready: Sequence[Node], settled: Sequence[Node], pool: Pool, spec: PoolSpec
 ) -> Learned:
-    shapes = {id(node.labels): node.labels for node in ready}.values()
     described = described_node(pool).labels
-    keys = {*before.labels, *described, *(key for labels in shapes for key in labels)}
+    keys = {*before.labels, *described, *(key for node in ready for key in node.labels)}
     labels, varied, absent = {}, set(before.varied), []
     for key in sorted(key for key in keys if _learnable(key, spec))[:_MOST_KEYS]:
-        values = {labels[key] for labels in shapes if key in labels}
+        values = {node.labels[key] for node in ready if key in node.labels}
         if key == spec.gpu_label:
             # On a Node that waits for its GPU, the label is still the one that we gave it.
             values = {n.labels[key] for n in ready if key in n.labels and _has(n, GPU)}

@@ -41,7 +41,7 @@ _DESCRIBED = Record(
     Described,
     node=Field("node", _NODE),
     price_per_hour=Field("pricePerHour", _PRICE, None),
-    settings=Field("settings", TEXT, ""),
+    launch_hash=Field("launchHash", TEXT, ""),
 )
 _LEARNED = Record(
     Learned,
@@ -57,7 +57,8 @@ _STATUS = Record(
     TemplateStatus,
     described=Field("described", _DESCRIBED, None),
     error=Field("error", _FAULT, None),
-    settings=Field("settings", TEXT, ""),
+    launch_hash=Field("launchHash", TEXT, None),
+    typed=Field("typed", _RESOURCES, {}),
     since=Field("since", TIME, 0.0),
     learned=Field("learned", _LEARNED, None),
 )
