@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
-from autoscaler_adapter.config.fields import LabelKey, LabelValue, Name, Settings
+from autoscaler_adapter.config.fields import LabelKey, LabelValue, Name, Quantity, Settings
 from autoscaler_adapter.core.model.spec import (
     ARCH_LABEL,
     CPU,
@@ -61,15 +61,17 @@ def _other_resource(name: str) -> str:
     return name
 
 
-Cores = Annotated[str, AfterValidator(_cores)]
-Bytes = Annotated[str, AfterValidator(_bytes)]
-Amount = Annotated[str, AfterValidator(_amount)]
+Cores = Annotated[Quantity, AfterValidator(_cores)]
+Bytes = Annotated[Quantity, AfterValidator(_bytes)]
+Amount = Annotated[Quantity, AfterValidator(_amount)]
 ResourceName = Annotated[LabelKey, AfterValidator(_other_resource)]
 
 
 class GpuConfig(Settings):
     count: int = Field(ge=1, le=1_000)
+    """The amount of nvidia.com/gpu."""
     type: Name
+    """The value of the GPU label."""
 
 
 class ReservedConfig(Settings):
@@ -104,16 +106,24 @@ class NodeConfig(Settings):
     """Quantities are kept in one spelling, so that 0.5 and 500m compare equal."""
 
     cpu: Annotated[Cores, AfterValidator(_not_zero)] | None = None
+    """Cores. Required unless the driver describes its machines."""
     memory: Annotated[Bytes, AfterValidator(_not_zero)] | None = None
+    """With a unit. Required unless the driver describes its machines."""
     pods: int = Field(default=DEFAULT_PODS, ge=1, le=100_000)
+    """The most pods."""
     ephemeral_storage: Bytes | None = None
+    """The size of the kubelet's file system."""
     arch: Literal["amd64", "arm64", "arm", "ppc64le", "riscv64", "s390x"] = "amd64"
     gpu: GpuConfig | None = None
     resources: dict[ResourceName, Amount] = Field(default={}, max_length=100)
+    """Other resources, such as hugepages-2Mi."""
     reserved: ReservedConfig | None = None
+    """kube-reserved, system-reserved and the hard eviction threshold together."""
     labels: dict[LabelKey, LabelValue] = Field(default={}, max_length=500)
     taints: tuple[AnyTaint, ...] = Field(default=(), max_length=100)
+    """Each as key=value:Effect, or as a mapping."""
     learn: bool = Field(default=True, exclude_if=bool)  # shown, and passed on, only if off
+    """Whether to correct the template from the pool's Ready Nodes."""
 
     @field_validator("reserved")
     @classmethod

@@ -116,10 +116,9 @@ def of_template(
     spec: PoolSpec,
     matches: Sequence[Match],
     autoscalers: Sequence[Autoscaler],
-    pool: Pool | None = None,
+    pool: Pool,
 ) -> Iterator[Finding]:
     """One finding at most. Without one from the Nodes as they are, it is the pool's condition."""
-    pool = pool or Pool(spec.name)
     kind, subject = ConditionType.TEMPLATE_MISMATCH, f"pool/{spec.name}"
     ready = [m for m in matches if m.node.ready and m.node.provider_id == m.machine.provider_id]
     current = [m for m in ready if m.machine.recorded_at >= pool.status.template.since]

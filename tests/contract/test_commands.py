@@ -126,12 +126,18 @@ def test_status_shows_what_is_stored_and_outlives_the_replica(make_adapter):
     status = as_json(adapter, "status", "general")
     [pool] = status["pools"]
     machines = pool.pop("machines")
+    assert pool.pop("template")["allocatable"]["memory"] == {"value": "4Gi", "source": "config"}
     stored = adapter.db.pools.find_one({"pool": "general"})
     assert (bool(status["leader"]), status["conditions"]) == (True, [])
     assert pool == {
         "name": "general",
         "min": 0,
         "max": 10,
+        "minSource": "config",
+        "maxSource": "config",
+        "pricePerHour": None,
+        "priceSource": None,
+        "costPerHour": None,
         "desiredCount": 2,
         "dsChecksum": stored["dsChecksum"],
         "csChecksum": stored["dsChecksum"],
@@ -188,7 +194,7 @@ def test_a_narrow_terminal_breaks_no_name_and_no_word(make_adapter, columns):
         command = [COMMAND, "status", "--config", adapter.config_path]
         subprocess.run(command, stdout=stdout, env=env, check=True)
         text = re.sub(r"\x1b\[[\d;]*m", "", shown.read(4096).decode())
-    assert {name, "converged"} <= set(text.split())
+    assert {name, "converged"} <= set(re.split(r"[\s=]", text))
     assert max(map(len, text.splitlines())) <= columns
 
 

@@ -64,7 +64,7 @@ def record_description(
             new = replace(new, since=0.0 if old.launch_hash is None else now, learned=None)
         elif incomplete and described.price_per_hour is None:
             described = replace(described, price_per_hour=before.price_per_hour)
-    return change_to(pool, replace(new, described=described), f"described: {_summary(described)}")
+    return change_to(pool, replace(new, described=described), f"described: {summary(described)}")
 
 
 def change_to(pool: Pool, new: TemplateStatus, detail: str) -> Change | None:
@@ -115,7 +115,7 @@ def _machine(node: NodeSpec) -> object:
     return node.capacity, node.arch, node.labels.get(INSTANCE_TYPE)
 
 
-def _summary(described: Described) -> str:
+def summary(described: Described) -> str:
     node, price = described.node, described.price_per_hour
     parts = [
         node.labels.get(INSTANCE_TYPE),
