@@ -83,3 +83,29 @@ CUSTOM = {
     "tls": {"source": "existing"},
 }
 EXAMPLES = {"default": {}, "full": FULL, "custom": CUSTOM, "own-secrets": OWN_SECRETS}
+# Unusual spellings that the first chart passed on, and the adapter reads.
+LOOSE = OWN_SECRETS | {
+    "config": {
+        "cluster": "Prod_1.eu",
+        "reconcile": {"interval": "1m30s", "lostAfter": 0},
+        "pools": [
+            {
+                "name": 2024,
+                "min": None,
+                "max": "${SIZE}",
+                "paused": "no",
+                "pricePerHour": "0.5",
+                "options": None,
+                "node": {
+                    "cpu": 0.5,
+                    "memory": 17_179_869_184,
+                    "ephemeralStorage": "${SIZE}0Gi",
+                    "pods": "64",
+                    "labels": {"spot": True, "rack": 7, "role": ""},
+                    "taints": [{"key": "spot", "value": True, "effect": "NoSchedule"}],
+                },
+                "driver": {"type": "exec", "command": ["sleep", 1], "env": {"RETRIES": 3}},
+            }
+        ],
+    }
+}

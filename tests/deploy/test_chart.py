@@ -8,12 +8,14 @@ import subprocess
 import pytest
 import yaml
 
+from deploy import values_schema
 from tests.deploy.chart_values import (
     CUSTOM,
     DIGEST,
     EXAMPLES,
     FULL,
     JOIN,
+    LOOSE,
     OWN_SECRETS,
     POOL,
     RESTRICTED,
@@ -41,6 +43,10 @@ def rendered():
     return {name: render(values) for name, values in EXAMPLES.items()}
 
 
+def with_pool(**keys):
+    return {"config": {"cluster": "prod", "pools": [merged(FULL["config"]["pools"][0], keys)]}}
+
+
 def autoscaler_flags(manifests):
     return pod(find(manifests, "Deployment", "-autoscaler"))["containers"][0]["args"]
 
@@ -59,27 +65,35 @@ def test_the_chart_passes_lint(example):
     assert "0 chart(s) failed" in helm("lint", "--strict", CHART, values=EXAMPLES[example])
 
 
-@pytest.mark.parametrize("example", ["default", "full", "guide"])
+@pytest.mark.parametrize("example", ["default", "full", "custom", "loose", "guide"])
 def test_the_rendered_config_passes_check(rendered, tmp_path, example):
     if example == "guide":
         values = yaml.safe_load(re.search(r"```yaml\n(.*?)```", GUIDE, re.DOTALL)[1])
         manifests = render(merged(values, OWN_SECRETS))
+    elif example == "loose":
+        manifests = render(LOOSE)
     else:
         manifests = rendered[example]
     tls = write_files(find(rendered["default"], "Secret", "-server-tls"), tmp_path / "tls")
     config = write_files(find(manifests, "ConfigMap"), tmp_path) / "adapter.yaml"
     config.write_text(config.read_text().replace("/tls/", f"{tls}/"))
-    secrets = dict.fromkeys(["MONGO_PASSWORD", "TOKEN", "HCLOUD_TOKEN", "USER_DATA"], "dummy")
+    secrets = dict.fromkeys(["MONGO_PASSWORD", "TOKEN", "HCLOUD_TOKEN"], "dummy")
 
     done = subprocess.run(
         [COMMAND, "check", "--config", config],
-        env=os.environ | secrets | {"MONGO_URI": "mongodb://127.0.0.1:1"},
+        env=os.environ | secrets | {"MONGO_URI": "mongodb://127.0.0.1:1", "SIZE": "4"},
         capture_output=True,
         text=True,
         check=False,
     )
 
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_plug_in_may_have_any_keys_and_anchors_have_a_place():
+    values = with_pool(driver={"type": "mine", "anything": [1]})
+    values = merged(values, {"x-shared": {"a": 1}, "config": {"x-shared": [], "reconcile": {}}})
+    assert "anything" in find(render(OWN_SECRETS | values), "ConfigMap")["data"]["adapter.yaml"]
 
 
 def test_a_file_is_mounted_as_it_was_given(rendered):
@@ -283,12 +297,24 @@ def test_your_flags_replace_the_defaults_and_bring_their_rights(rendered):
         ({"mongodb": {"storage": {"size": "5GB"}}}, "mongodb.storage.size"),
         ({"adapter": {"resources": {"limits": {"memory": "1GB"}}}}, "limits.memory"),
         ({"image": {"digest": "0a" * 32}}, "image.digest"),
+        (with_pool(node={"memory": "8GB"}), "pools.0.node.memory"),
+        (with_pool(timeouts={"create": "20"}), "pools.0.timeouts.create"),
+        (with_pool(maximum=5), "maximum"),
+        (with_pool(driver={"type": "hetzner", "serverTyp": "cpx32"}), "serverTyp"),
+        (with_pool(join={**JOIN, "method": "k4s"}), "pools.0.join.method"),
+        ({"config": {"defaults": {"node": {"memory": "8GB"}}}}, "defaults.node.memory"),
+        ({"config": {"cluster": "my cluster"}}, "config.cluster"),
         ({"files": {"adapter.yaml": ""}}, "choose another name"),
     ],
 )
 def test_a_mistake_in_the_values_is_named(values, complaint):
     with pytest.raises(HelmError, match=complaint):
         render(merged(OWN_SECRETS, values))
+
+
+def test_the_schema_is_current():
+    stored = json.loads(values_schema.PATH.read_text())
+    assert stored == values_schema.values_schema(), "run `.venv/bin/python deploy/values_schema.py`"
 
 
 def test_the_guide_lists_exactly_the_values_of_the_schema():

@@ -52,5 +52,5 @@ kubernetes:
 {{/* Of the keys that an upgrade can change, those that the adapter reads only at start. */}}
 {{- define "adapter.config.restartChecksum" -}}
 {{- $config := include "adapter.config" . | fromYaml -}}
-{{- list $config.cluster $config.mongo $config.grpc.address $config.http (dig "reconcile" "leaseDuration" "" $config) | toJson | sha256sum -}}
+{{- list $config.cluster $config.mongo $config.grpc.address $config.http (get ($config.reconcile | default dict) "leaseDuration") | toJson | sha256sum -}}
 {{- end }}
