@@ -20,18 +20,21 @@ def try_driver(
     config_file: ConfigFile = DEFAULT_CONFIG,
     output: Output = Format.TEXT,
 ) -> None:
-    """List a pool through its driver, and check the answer."""
+    """List and describe a pool through its driver, and check the answers."""
     import asyncio
 
     import uvloop
 
     from autoscaler_adapter.config import load
+    from autoscaler_adapter.config.loader import require_join
     from autoscaler_adapter.drivers.smoke_test import SmokeTest, Step
     from autoscaler_adapter.telemetry import configure_logging
 
     configure_logging(logging.ERROR)
     config = load(config_file)
     options.require_known(pool, list(config.specs), "the config")
+    if create:
+        require_join(config, pool)
     steps: list[Step] = []
 
     def report(step: Step) -> None:
@@ -49,6 +52,8 @@ def try_driver(
             if create and group:
                 cause = f"{pool} is a group, which has no scratch pool"
                 raise UsageError(cause, "leave out --create")
+            if listed:
+                loop.run(smoke_test.describe_pool())
             if create and listed:
                 if not yes:
                     _confirm(smoke_test.machine)
@@ -57,7 +62,7 @@ def try_driver(
             loop.run(smoke_test.aclose())
 
     ok = all(step.ok for step in steps)
-    warnings = [w for w in (*group.warnings, group.problem) if w] if group else []
+    warnings = smoke_test.warnings
     if output is Format.JSON:
         shown = [{"name": step.name, "ok": step.ok, "detail": step.detail} for step in steps]
         show_json({"pool": pool, "ok": ok, "steps": shown, "warnings": warnings})

@@ -133,6 +133,16 @@ def from_document(
     )
 
 
+def require_join(config: Config, pool: str) -> None:
+    """Raise ConfigError if the pool's `join` was left out because of a `${...}` in it."""
+    keys = ("pools", list(config.pools).index(pool), "join")
+    resolver = Resolver(config.path.parent)
+    if join := config.document.find(*keys):
+        resolver.resolve(join, keys)
+    if resolver.problems:
+        raise ConfigError(config.path, at_origins(config.document, resolver.problems))
+
+
 def _under_driver(keys: KeyPath) -> bool:
     """Whether these are keys of a driver's own model."""
     return len(keys) > 3 and (keys[0], keys[2]) == ("pools", "driver") and keys[3] != "type"

@@ -104,6 +104,15 @@ class Conformance:
         interrupt()
         _settles_on(rig, trial, [kept])
 
+    def test_a_description_needs_no_machine_and_holds_still(self, rig: Rig, trial: Trial) -> None:
+        if (while_empty := trial.describe()) is None:
+            pytest.skip("this driver does not describe its machines")
+        assert not rig.provider_ids(), "describing made a machine"
+        _grow(rig, trial, 1)
+        trial.restart()
+        # One that changed would make the adapter forget what it has learned from the pool's Nodes.
+        assert trial.describe() == while_empty
+
 
 def _grow(rig: Rig, trial: Trial, by: int) -> list[Machine]:
     trial.increase(by)

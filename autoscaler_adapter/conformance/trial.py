@@ -10,10 +10,12 @@ from functools import partial
 from pathlib import Path
 
 from autoscaler_adapter.config import load
+from autoscaler_adapter.config.description import read_description
 from autoscaler_adapter.conformance.rig import Rig
 from autoscaler_adapter.core.model.health import conditions, converged
 from autoscaler_adapter.core.model.machine import Machine, Phase, instance_id
 from autoscaler_adapter.core.model.pool import Pool
+from autoscaler_adapter.core.model.template_status import Described
 from autoscaler_adapter.core.requests import scaling
 from autoscaler_adapter.core.requests.deleting import delete_nodes
 from autoscaler_adapter.core.requests.identity import NodeRef
@@ -68,6 +70,11 @@ class Trial:
     def delete(self, *machines: Machine) -> None:
         nodes = [NodeRef(instance_id("pool", m), m.node_name.lower()) for m in machines]
         self._store.apply(partial(delete_nodes, spec=self._spec, nodes=nodes))
+
+    def describe(self) -> Described | None:
+        """Raises if the adapter would refuse the description."""
+        given = self._loop.run(self._driver.describe())
+        return read_description(given.node, given.price_per_hour) if given else None
 
     def machines(self, phase: Phase) -> list[Machine]:
         return [machine for machine in self.pool.machines if machine.phase is phase]

@@ -4,6 +4,7 @@ A driver only speaks to its backend. It does not retry, wait out a backoff or re
 asked: the reconciler does. Any call may be cancelled, and any may be repeated after a crash.
 """
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -91,7 +92,12 @@ class Driver(ABC, Generic[SettingsT]):
     @property
     def describes(self) -> bool:
         """Whether `describe` has an answer. Override it where that depends on the settings."""
-        return type(self).describe is not Driver.describe
+        # A driver that is older than `describe` may have that name for a helper of its own.
+        return (
+            type(self).describe is not Driver.describe
+            and inspect.iscoroutinefunction(self.describe)
+            and not inspect.signature(self.describe).parameters
+        )
 
     async def describe(self) -> Description | None:
         """A new machine under the present settings. It is asked rarely, within `list_timeout`."""

@@ -111,7 +111,7 @@ class DriverRunner:
             if not self.driver().describes:
                 return None
         async with self._call("describe") as driver:
-            if (described := await driver.describe()) is None:
+            if not isinstance(described := await driver.describe(), Description):
                 return None
             description = sanitize.description(described)
         for warning in description.warnings:

@@ -8,15 +8,21 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from autoscaler_adapter.config import Config
-from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.config.description import read_description
+from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind
 from autoscaler_adapter.core.model.listing import Listed, Listing, State
+from autoscaler_adapter.core.model.spec import NodeSpec, PoolSpec
+from autoscaler_adapter.core.nodes.description import contradictions, flaw, summary
+from autoscaler_adapter.core.nodes.join import Join, join_for
 from autoscaler_adapter.core.sync.plan import Call, Verb
+from autoscaler_adapter.drivers.contract import DriverError
 from autoscaler_adapter.drivers.runner import DriverRunner
 from autoscaler_adapter.util.backoff import Backoff
 from autoscaler_adapter.util.duration import format_duration
 from autoscaler_adapter.util.text import counted, some
 
 _POLL = Backoff(first=0.25, longest=10)
+_VERSIONS = {"k3s": "v1.34.1+k3s1", "rke2": "v1.34.1+rke2r1"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +38,8 @@ class SmokeTest:
         self.scratch_pool = f"test-driver-{token}"
         self.machine = f"test-driver-{token}-1"
         self.listing: Listing | None = None
+        self.warnings: list[str] = []
+        self._spec = config.specs[pool]
         self._real = DriverRunner(config, pool)
         self._scratch = DriverRunner(config, pool, listed_as=self.scratch_pool)
         self._report = report
@@ -44,6 +52,33 @@ class SmokeTest:
 
     async def list_pool(self) -> bool:
         return await self._step("list", self._list)
+
+    async def describe_pool(self) -> None:
+        """Reports no step for a pool that has a size and no description."""
+        try:
+            given = await self._real.describe()
+            described = read_description(given.node, given.price_per_hour) if given else None
+            if why := flaw(self._spec, described.node if described else NodeSpec()):
+                raise AdapterError(why, "set it under the pool's `node`")
+        except AdapterError as error:
+            denied = isinstance(error, DriverError) and error.fault.kind is ErrorKind.AUTH
+            if denied and self._spec.node.sized:
+                self.warnings.append(f"the pool's `node` is used unchecked: {error}")
+            else:
+                self._report(Step("describe", False, str(error)))
+            return
+        if given and described:
+            self.warnings += given.warnings
+            self._report(Step("describe", True, summary(described)))
+            self._compare(described.node)
+
+    def _compare(self, described: NodeSpec) -> None:
+        found = contradictions(self._spec, described)
+        self.warnings += [str(each) for each in found if not each.serious]
+        if serious := [each for each in found if each.serious]:
+            self._report(Step("compare node", False, "; ".join([*map(str, serious), found[0].hint])))
+        else:
+            self._report(Step("compare node", True, "the config claims no more than the backend has"))
 
     async def live_one_life(self) -> None:
         """Whatever goes wrong after the create, Ctrl-C too, the machine is deleted."""
@@ -80,6 +115,7 @@ class SmokeTest:
         states = sorted(Counter(map(_state, listing.machines)).items())
         parts = [counted(len(listing.machines)), *(f"{n} {state}" for state, n in states)]
         if listing.group:
+            self.warnings += filter(None, (*listing.group.warnings, listing.group.problem))
             parts.append(f"size {listing.group.size}")
         return ", ".join(parts)
 
@@ -93,8 +129,9 @@ class SmokeTest:
         return f"{self.scratch_pool} is empty"
 
     async def _create(self) -> str:
-        await self._scratch.send(Call(Verb.CREATE, self.machine))
-        return self.machine
+        join = _refused_join(self._spec, self.machine)
+        await self._scratch.send(Call(Verb.CREATE, self.machine), join)
+        return f"{self.machine}, with a made-up token, so it will not join" if join else self.machine
 
     async def _delete(self) -> str:
         try:
@@ -143,6 +180,24 @@ class SmokeTest:
             await asyncio.sleep(_POLL.delay(polls))
         waited = format_duration(seconds)
         raise AdapterError(f"after {waited}, {self.machine} is {state}, not {what}", hint)
+
+
+def _refused_join(spec: PoolSpec, name: str) -> Join | None:
+    """The driver gets real user data. A real token would add a Node that is deleted undrained.
+
+    Each call has another token, as a create has that is repeated after a crash.
+    """
+    if spec.join is None:
+        return None
+    return join_for(
+        spec.join,
+        name=name,
+        labels=spec.template.labels,
+        taints=spec.template.taints,
+        token=f"madeup.x0{secrets.token_hex(7)}",
+        ca=None,
+        version=_VERSIONS.get(spec.join.method, "v1.34.1"),
+    )
 
 
 def _state(machine: Listed) -> str:

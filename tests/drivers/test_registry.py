@@ -40,7 +40,7 @@ def test_the_guides_driver_passes_the_suite_from_a_package_of_its_own(tmp_path):
     (tmp_path / "test_shelf.py").write_text(tests)
     install(tmp_path, shelf="shelf:ShelfDriver")
     result = python(tmp_path, "-m", "pytest", "-q", f"--basetemp={tmp_path / 'runs'}")
-    assert "6 passed, 4 skipped" in result.stdout, result.stdout
+    assert "7 passed, 4 skipped" in result.stdout, result.stdout
 
 
 def test_the_guide_names_the_whole_api():

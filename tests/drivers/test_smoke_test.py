@@ -96,3 +96,61 @@ def test_the_wait_ends_at_the_pools_create_timeout_with_the_state(tmp_path, back
     assert "unknown ('active'); still waiting" in result.stdout
     assert "is unknown ('active'), not running" in result.stdout
     assert (result.returncode, backend.machines()) == (1, [])
+
+
+def described(folder, node, **answer):
+    """The report on a pool with this `node`, whose program describes it as told."""
+    backend = ScriptedBackend(folder / "backend", describe=True)
+    backend.script("describe", **answer)
+    adapter = Adapter(folder, {"p": {"driver": backend.driver, "node": node}})
+    result = adapter.cli("test-driver", "p", "-o", "json")
+    report = json.loads(result.stdout)
+    assert result.returncode == (0 if report["ok"] else 1)
+    return report["ok"], report["steps"][-1]["detail"], report["warnings"]
+
+
+ONE_GPU = {"cpu": 4, "memory": "16Gi", "arch": "arm64", "gpu": {"count": 1, "type": "a10g"}}
+DENIED = {"stdout": json.dumps({"error": {"kind": "auth", "message": "denied"}}), "status": 1}
+
+
+def test_a_node_that_claims_more_than_the_backend_has_fails(tmp_path):
+    node = {"cpu": 64, "memory": "4Gi", "arch": "amd64", "gpu": {"count": 8, "type": "a10g"}}
+    ok, detail, [warning] = described(tmp_path, node, description={"node": ONE_GPU})
+    assert not ok
+    for words in ("cpu is 64 in the config and 4 at", "gpu is 8 in", "arch is amd64 in"):
+        assert words in detail
+    assert warning == "memory is 4Gi in the config and 16Gi at the backend"
+
+
+@pytest.mark.parametrize(
+    ("node", "answer", "ok", "words"),
+    [
+        ({}, {"description": {"node": ONE_GPU}}, True, "claims no more"),
+        ({}, {"description": {"node": {"cpu": 4}}}, False, "nor the config gives memory"),
+        (ONE_GPU, {"description": {"node": {"cpu": 0}}}, False, "node.cpu: no pod fits"),
+        (ONE_GPU, DENIED, True, "used unchecked: auth: denied"),
+        ({}, DENIED, False, "auth: denied"),
+    ],
+    ids=["no node", "no memory", "zero", "denied with a size", "denied without"],
+)
+def test_a_description_is_checked(tmp_path, node, answer, ok, words):
+    passed, detail, warnings = described(tmp_path, node, **answer)
+    assert passed is ok
+    assert words in " ".join([detail, *warnings])
+
+
+def test_a_pool_with_join_gets_user_data_whose_token_no_cluster_knows(tmp_path, backend):
+    backend.script("list", stdout='{"machines": []}')
+    join = {"method": "kubeadm", "server": "${SERVER}"}
+    pool = {"driver": backend.driver, "join": join, "timeouts": {"create": "1ms"}}
+    command = ("test-driver", "p", "--create", "--yes")
+    unset = Adapter(tmp_path, {"p": pool}).cli(*command)
+    assert (unset.returncode, backend.calls()) == (2, [])
+    assert "SERVER is not set" in unset.stderr
+
+    join["server"] = "https://cluster.example"
+    result = Adapter(tmp_path, {"p": pool}).cli(*command)
+    first, repeated = backend.calls("create")
+    assert first["join"]["token"] in first["userData"]
+    assert first["join"]["token"] != repeated["join"]["token"]
+    assert "with a made-up token, so it will not join" in result.stdout

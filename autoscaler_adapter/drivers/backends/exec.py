@@ -73,7 +73,7 @@ class _Listing(BaseModel):
 
 class _Description(BaseModel):
     node: dict[str, Any]
-    price_per_hour: float | None = Field(default=None, alias="pricePerHour")
+    price_per_hour: Any = Field(default=None, alias="pricePerHour")  # checked along with `node`
 
 
 class ExecDriver(MachineDriver[ExecSettings]):
