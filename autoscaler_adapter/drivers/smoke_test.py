@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from autoscaler_adapter.config import Config
 from autoscaler_adapter.config.description import read_description
+from autoscaler_adapter.config.join_check import sample_version
 from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind
 from autoscaler_adapter.core.model.listing import Listed, Listing, State
 from autoscaler_adapter.core.model.spec import NodeSpec, PoolSpec
@@ -22,7 +23,6 @@ from autoscaler_adapter.util.duration import format_duration
 from autoscaler_adapter.util.text import counted, some
 
 _POLL = Backoff(first=0.25, longest=10)
-_VERSIONS = {"k3s": "v1.34.1+k3s1", "rke2": "v1.34.1+rke2r1"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,7 +196,7 @@ def _refused_join(spec: PoolSpec, name: str) -> Join | None:
         taints=spec.template.taints,
         token=f"madeup.x0{secrets.token_hex(7)}",
         ca=None,
-        version=_VERSIONS.get(spec.join.method, "v1.34.1"),
+        version=sample_version(spec.join.method),
     )
 
 

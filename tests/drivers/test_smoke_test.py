@@ -31,7 +31,7 @@ def run_smoke_test(folder, driver, *flags):
     return {step["name"]: step["ok"] or step["detail"] for step in report["steps"]}
 
 
-@pytest.mark.parametrize(("answer", "steps", "status"), [("y", 9, 0), ("n", 1, 1)])
+@pytest.mark.parametrize(("answer", "steps", "status"), [("y", 11, 0), ("n", 3, 1)])
 def test_after_a_yes_one_machine_lives_and_dies_beside_the_pool(tmp_path, answer, steps, status):
     for name in ("adapter.yaml", "machines.py"):
         shutil.copy(EXAMPLE / name, tmp_path)
@@ -125,11 +125,11 @@ def test_a_node_that_claims_more_than_the_backend_has_fails(tmp_path):
 @pytest.mark.parametrize(
     ("node", "answer", "ok", "words"),
     [
-        ({}, {"description": {"node": ONE_GPU}}, True, "claims no more"),
-        ({}, {"description": {"node": {"cpu": 4}}}, False, "nor the config gives memory"),
+        (None, {"description": {"node": ONE_GPU}}, True, "claims no more"),
+        (None, {"description": {"node": {"cpu": 4}}}, False, "nor the config gives memory"),
         (ONE_GPU, {"description": {"node": {"cpu": 0}}}, False, "node.cpu: no pod fits"),
         (ONE_GPU, DENIED, True, "used unchecked: auth: denied"),
-        ({}, DENIED, False, "auth: denied"),
+        (None, DENIED, False, "auth: denied"),
     ],
     ids=["no node", "no memory", "zero", "denied with a size", "denied without"],
 )

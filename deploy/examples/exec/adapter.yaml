@@ -4,8 +4,8 @@ pools:
   - name: files
     min: 1
     max: 10
-    node: {cpu: 2, memory: 4Gi, ephemeralStorage: 20Gi}
     driver:
       type: exec
       command: [./machines.py]
+      describe: true # so the pool needs no `node`
       params: {folder: machines, room: 3}

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""An exec driver whose machines are files. Swap the three functions for calls to your backend."""
+"""An exec driver whose machines are files. Swap the four functions for calls to your backend."""
 
 import json
 import sys
@@ -25,11 +25,19 @@ def create():
     if not machine.exists() and len(list(folder.iterdir())) >= request["params"]["room"]:
         print(json.dumps({"error": {"kind": "capacity", "message": "the folder is full"}}))
         sys.exit(1)
-    machine.touch()
+    # With `join`, a real machine boots with this user data. One that exists keeps what it has.
+    if not machine.exists():
+        machine.touch(mode=0o600)
+        machine.write_text(request.get("userData", ""))
 
 
 def delete():
     (folder / request["name"]).unlink(missing_ok=True)
 
 
-{"list": list_machines, "create": create, "delete": delete}[sys.argv[1]]()
+def describe():
+    node = {"cpu": 2, "memory": "4Gi", "ephemeralStorage": "20Gi"}
+    print(json.dumps({"node": node, "pricePerHour": 0.01}))
+
+
+{"list": list_machines, "create": create, "delete": delete, "describe": describe}[sys.argv[1]]()
