@@ -4,6 +4,7 @@ from typing import Any
 
 from autoscaler_adapter.config.document import Item
 from autoscaler_adapter.config.loader import Config, DriverModels
+from autoscaler_adapter.config.node import NodeConfig
 from autoscaler_adapter.config.references import has_reference, with_masks
 from autoscaler_adapter.config.secrets import SECRET_KEY, URI_PASSWORD
 from autoscaler_adapter.telemetry.redaction import MASK
@@ -17,8 +18,15 @@ def resolved(config: Config, driver_model: DriverModels) -> object:
     data = sections.model_dump(**_AS_IN_THE_FILE)
     for entry, pool in zip(data["pools"], config.pools.values(), strict=True):
         settings = pool.driver.settings(driver_model(pool.driver.type))
+        entry["node"] = node_keys(pool.node)
         entry["driver"] |= settings.model_dump(**_AS_IN_THE_FILE)
     return _masked(data, config.document, "")
+
+
+def node_keys(node: NodeConfig) -> dict[str, Any]:
+    """Without a size, the driver's description fills in the rest, so no default is claimed."""
+    described = set() if node.cpu and node.memory else {"arch", "pods"} - node.model_fields_set
+    return node.model_dump(**_AS_IN_THE_FILE, exclude=described)
 
 
 def _masked(value: object, typed: Item | None, key: str) -> object:

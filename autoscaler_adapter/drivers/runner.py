@@ -4,10 +4,11 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, cast
 
 from autoscaler_adapter.config import Config, ConfigError
+from autoscaler_adapter.config.display import node_keys
 from autoscaler_adapter.core.model.errors import ErrorKind
 from autoscaler_adapter.core.model.listing import Listing, flaw
 from autoscaler_adapter.core.model.replica import RunningCall
@@ -66,7 +67,7 @@ class DriverRunner:
         self._context = PoolContext(
             cluster=config.cluster,
             pool=self._listed_as,
-            node=pool.node.model_dump(mode="json", by_alias=True, exclude_none=True),
+            node=node_keys(pool.node),
             config_dir=config.path.parent,
             data_dir=config.data_dir,
         )
@@ -107,9 +108,11 @@ class DriverRunner:
 
     async def describe(self) -> Description | None:
         """None, with no call to the backend, if the driver does not describe its machines."""
-        with suppress(Exception):  # the call builds the driver again, and reports why it cannot
+        try:
             if not self.driver().describes:
                 return None
+        except Exception as error:  # listings fail for the same reason, and show its real kind
+            raise DriverError(ErrorKind.TRANSIENT, sanitize.error(error).fault.message) from None
         async with self._call("describe") as driver:
             if not isinstance(described := await driver.describe(), Description):
                 return None

@@ -131,6 +131,6 @@ def test_a_mistake_is_reported_once_where_it_was_typed(report, text, start):
     assert line.startswith(start)
 
 
-def test_a_driver_that_describes_its_machines_needs_no_size(read):
-    config = read(with_pool("node: null, driver: {describe: true}"))
-    assert not config.specs["second"].node.sized
+def test_a_driver_that_describes_its_machines_needs_no_size_and_none_is_made_up(second):
+    node = second("node: null, driver: {describe: true}")["node"]
+    assert not node.keys() & {"cpu", "memory", "arch", "pods"}
