@@ -7,6 +7,7 @@ from autoscaler_adapter.config import ConfigError, load
 from autoscaler_adapter.config.display import resolved
 from autoscaler_adapter.drivers.abilities import require_abilities
 from autoscaler_adapter.drivers.registry import settings_model
+from tests.support.adapter import Adapter
 
 SHARED = """\
 cluster: prod
@@ -134,3 +135,11 @@ def test_a_mistake_is_reported_once_where_it_was_typed(report, text, start):
 def test_a_driver_that_describes_its_machines_needs_no_size_and_none_is_made_up(second):
     node = second("node: null, driver: {describe: true}")["node"]
     assert not node.keys() & {"cpu", "memory", "arch", "pods"}
+
+
+@pytest.mark.parametrize("command", ["check", "serve"])
+def test_the_commands_refuse_what_a_driver_cannot_do(tmp_path, command):
+    adapter = Adapter(tmp_path, {"p": {"node": None}}, mongo={"uri": "mongodb://127.0.0.1:1"})
+    result = adapter.cli(command)
+    assert result.returncode == 2
+    assert "pools[0].node.memory: missing; add this key" in result.stderr

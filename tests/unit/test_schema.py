@@ -102,6 +102,7 @@ def test_it_accepts_each_spelling_that_the_loader_does(tmp_path, monkeypatch):
         "pools: [{name: a, max: many}]",
         "pools: [{name: a, max: 10001}]",
         "pools: [{name: a, paused: maybe}]",
+        "pools: [{name: a, node: {memory: 8GB}}]",
         "pools: [{name: a, node: {arch: x86}}]",
         "pools: [{name: a, node: {labels: {a b: c}}}]",
         "pools: [{name: a, driver: {type: hetzner, type_: cx33}}]",
