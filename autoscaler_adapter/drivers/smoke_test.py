@@ -76,9 +76,13 @@ class SmokeTest:
         found = contradictions(self._spec, described)
         self.warnings += [str(each) for each in found if not each.serious]
         if serious := [each for each in found if each.serious]:
-            self._report(Step("compare node", False, "; ".join([*map(str, serious), found[0].hint])))
+            self._report(
+                Step("compare node", False, "; ".join([*map(str, serious), found[0].hint]))
+            )
         else:
-            self._report(Step("compare node", True, "the config claims no more than the backend has"))
+            self._report(
+                Step("compare node", True, "the config claims no more than the backend has")
+            )
 
     async def live_one_life(self) -> None:
         """Whatever goes wrong after the create, Ctrl-C too, the machine is deleted."""
@@ -131,7 +135,9 @@ class SmokeTest:
     async def _create(self) -> str:
         join = _refused_join(self._spec, self.machine)
         await self._scratch.send(Call(Verb.CREATE, self.machine), join)
-        return f"{self.machine}, with a made-up token, so it will not join" if join else self.machine
+        return (
+            f"{self.machine}, with a made-up token, so it will not join" if join else self.machine
+        )
 
     async def _delete(self) -> str:
         try:

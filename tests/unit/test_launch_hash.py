@@ -5,6 +5,7 @@ import pkgutil
 import pytest
 import yaml
 
+from autoscaler_adapter import telemetry
 from autoscaler_adapter.config import load
 from autoscaler_adapter.config.node import NodeConfig
 from autoscaler_adapter.drivers import backends
@@ -29,6 +30,7 @@ pools:
 
 @pytest.fixture
 def hash_of(tmp_path, monkeypatch):
+    monkeypatch.setitem(telemetry.redact.__globals__, "_secrets", ())  # keep ours from other tests
     monkeypatch.setenv("IMAGE", "first")
     monkeypatch.setenv("OTHER", "first")
 

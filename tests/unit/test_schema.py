@@ -12,6 +12,7 @@ import pytest
 import yaml
 from jsonschema import Draft7Validator
 
+from autoscaler_adapter import telemetry
 from autoscaler_adapter.cli.init import init
 from autoscaler_adapter.config import ConfigError, load
 from autoscaler_adapter.drivers.registry import settings_model
@@ -74,6 +75,7 @@ def test_it_accepts_every_example():
 
 
 def test_it_accepts_each_spelling_that_the_loader_does(tmp_path, monkeypatch):
+    monkeypatch.setitem(telemetry.redact.__globals__, "_secrets", ())  # keep ours from other tests
     path, accepted = tmp_path / "adapter.yaml", 0
     for *parents, key in places(yaml.safe_load(EACH_KIND_OF_VALUE)):
         data = yaml.safe_load(EACH_KIND_OF_VALUE)
