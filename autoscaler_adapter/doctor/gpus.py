@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from autoscaler_adapter.core.model.conditions import Severity
 from autoscaler_adapter.core.model.spec import GPU
-from autoscaler_adapter.core.nodes.learning import STARTUP
+from autoscaler_adapter.core.nodes.well_known import STARTUP
 from autoscaler_adapter.doctor.autoscaler import Autoscaler
 from autoscaler_adapter.doctor.findings import Check, Finding
 from autoscaler_adapter.doctor.templates import RealNode

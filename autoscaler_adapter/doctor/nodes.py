@@ -35,7 +35,7 @@ def check_nodes(
             if spec.name in answers:
                 pool = descriptions.with_answer(stored, spec, answers[spec.name], now)
             report.add(descriptions.of_description(stored, pool, spec))
-            report.add(templates.of_template(spec, own, autoscalers, pool))
+            report.add(templates.of_template(pool, spec, own, autoscalers, now))
             gpu, members = GPU in effective_template(pool, spec).capacity, [m.node for m in own]
             report.add(of_gpu_labels(subject, members, gpu_label, autoscalers, now, expected=gpu))
             if subject not in reported:

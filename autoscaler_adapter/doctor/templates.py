@@ -9,7 +9,7 @@ from typing import NamedTuple
 from autoscaler_adapter.core.model.conditions import ConditionType, Severity
 from autoscaler_adapter.core.model.machine import Machine
 from autoscaler_adapter.core.model.pool import Pool
-from autoscaler_adapter.core.model.spec import STORAGE, PoolSpec, Taint, Template
+from autoscaler_adapter.core.model.spec import GPU, STORAGE, PoolSpec, Taint, Template
 from autoscaler_adapter.core.model.template import (
     KERNEL_SHARE,
     declared_template,
@@ -18,7 +18,12 @@ from autoscaler_adapter.core.model.template import (
     learned_of,
     template_conditions,
 )
-from autoscaler_adapter.core.nodes.learning import FROM_KUBELET, IGNORED_TAINTS, is_topology
+from autoscaler_adapter.core.nodes.well_known import (
+    FROM_KUBELET,
+    IGNORED_TAINTS,
+    STARTUP,
+    is_topology,
+)
 from autoscaler_adapter.core.requests.identity import NodeRef, identify
 from autoscaler_adapter.doctor.autoscaler import Autoscaler
 from autoscaler_adapter.doctor.findings import Finding, Json, of_condition
@@ -113,10 +118,11 @@ def of_provider_ids(pool: str, matches: Sequence[Match]) -> Iterator[Finding]:
 
 
 def of_template(
+    pool: Pool,
     spec: PoolSpec,
     matches: Sequence[Match],
     autoscalers: Sequence[Autoscaler],
-    pool: Pool,
+    now: float,
 ) -> Iterator[Finding]:
     """One finding at most. Without one from the Nodes as they are, it is the pool's condition."""
     kind, subject = ConditionType.TEMPLATE_MISMATCH, f"pool/{spec.name}"
@@ -126,10 +132,15 @@ def of_template(
     # While a pool has Nodes, the autoscaler copies one of them instead.
     worst = Severity.PROBLEM if spec.min == 0 else Severity.WARNING
     if nodes and has_template(pool, spec) and (shared := _shared(pool, spec, nodes, autoscalers)):
+        # A Node with the GPU label may still be waiting for its driver.
+        starting = all(
+            spec.gpu_label in n.shape.labels and now - n.created_at < STARTUP for n in nodes
+        )
+        serious = any(each.serious and not (starting and each.about == GPU) for each in shared)
         which = "its Nodes" if current else "its Nodes from before the settings changed"
         yield Finding(
             kind,
-            worst if current and shared[0].serious else Severity.WARNING,
+            worst if current and serious else Severity.WARNING,
             subject,
             f"{which}, such as {nodes[0].name}, differ: {some([*map(str, shared)], 8)}",
             "make the pool's `node` key match them; scaling from zero relies on it",
@@ -209,8 +220,10 @@ def _labels(
         if promised is not None or (
             key not in spanning if is_topology(key) else not _automatic(key)
         ):
+            # A cluster need not run the agents that set the topology labels of a description.
+            serious = promised is not None and (key in spec.node.labels or not is_topology(key))
             shown = ("absent" if value is None else repr(value) for value in (promised, has))
-            yield _Difference(f"the label {key}", next(shown), next(shown), promised is not None)
+            yield _Difference(f"the label {key}", next(shown), next(shown), serious)
 
 
 def _automatic(key: str) -> bool:

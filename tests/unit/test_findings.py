@@ -13,7 +13,7 @@ from autoscaler_adapter.core.model.listing import GroupListing, Listed, Listing,
 from autoscaler_adapter.core.model.pool import Pool, PoolStatus
 from autoscaler_adapter.core.model.replica import Replica, cluster_conditions
 from autoscaler_adapter.core.model.spec import NodeSpec, PoolSpec, Taint
-from autoscaler_adapter.core.model.template_status import TemplateStatus
+from autoscaler_adapter.core.model.template_status import Described, Learned, TemplateStatus
 from autoscaler_adapter.doctor import pools, rbac, replicas
 from autoscaler_adapter.doctor.autoscaler import Exit, autoscaler_in, of_pod
 from autoscaler_adapter.doctor.autoscaler_status import of_status, status_in
@@ -72,15 +72,15 @@ def status(text):
     return status_in({"metadata": {"annotations": annotations}, "data": {"status": text}})
 
 
-def compared(*shapes, spec=SPEC, ready=True, autoscalers=(), since=0.0):
+def compared(*shapes, spec=SPEC, ready=True, autoscalers=(), age=3600, **stored):
     real = (replace(TEMPLATE, **shape) for shape in shapes)
     nodes = [
-        RealNode(m.name, m.provider_id, ready, shape)
+        RealNode(m.name, m.provider_id, ready, shape, NOW - age)
         for m, shape in zip(MEMBERS, real, strict=False)
     ]
     pool = ahead(Listing(NOW, MEMBERS)).pool
-    pool = replace(pool, status=replace(pool.status, template=TemplateStatus(since=since)))
-    return verdicts(of_template(spec, match_nodes([pool], nodes, NOW), autoscalers, pool))
+    pool = replace(pool, status=replace(pool.status, template=TemplateStatus(**stored)))
+    return verdicts(of_template(pool, spec, match_nodes([pool], nodes, NOW), autoscalers, NOW))
 
 
 @pytest.mark.parametrize(
@@ -121,6 +121,29 @@ def test_a_difference_counts_only_if_every_ready_node_has_it(shape, severity):
     assert compared(shape, spec=replace(SPEC, min=1)) == ["warning TemplateMismatch"]
     assert compared(shape, since=NOW + 60) == ["warning TemplateMismatch"]
     assert compared(shape, {}) == compared(shape, ready=False) == []
+
+
+def test_a_late_gpu_and_a_described_zone_that_nodes_lack_are_only_warnings():
+    node = NodeSpec({"nvidia.com/gpu": "1"}, gpu_type="l4").over(NODE)
+    spec = replace(SPEC, node=node)
+    labelled = {"labels": spec.template.labels}
+    assert compared(labelled, spec=spec, age=40) == ["warning TemplateMismatch"]
+    assert compared(labelled, spec=spec) == ["problem TemplateMismatch"]
+    zoned = Described(NodeSpec(labels={"topology.kubernetes.io/zone": "a"}))
+    assert compared({}, described=zoned) == ["warning TemplateMismatch"]
+
+
+@pytest.mark.parametrize(
+    ("memory", "found"), [("15Gi", []), ("14Gi", ["warning TemplateMismatch"])]
+)
+def test_what_learning_has_corrected_is_named_only_if_the_config_is_far_off(memory, found):
+    real = {"allocatable": SIZE | {"memory": memory}}
+    assert compared(real, learned=Learned(SIZE, **real)) == found
+
+
+def test_a_mismatch_is_reported_while_the_pool_has_no_node():
+    lacking = Learned(lacking=("the label team=ml",))
+    assert compared(learned=lacking) == ["problem TemplateMismatch"]
 
 
 def test_a_pool_that_spans_zones_is_right_to_name_none():

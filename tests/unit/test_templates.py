@@ -20,8 +20,9 @@ from autoscaler_adapter.core.model.template import (
 )
 from autoscaler_adapter.core.model.template_status import TemplateStatus
 from autoscaler_adapter.core.nodes.description import contradictions, record_description
-from autoscaler_adapter.core.nodes.learning import STARTUP, early_labels, learn, track_settings
+from autoscaler_adapter.core.nodes.learning import early_labels, learn, track_settings
 from autoscaler_adapter.core.nodes.node import Node
+from autoscaler_adapter.core.nodes.well_known import STARTUP, UNINITIALIZED
 from autoscaler_adapter.store.schema.pool import pool_document, read_pool
 from tests.support.story import Story
 
@@ -365,12 +366,30 @@ def test_shared_topology_labels_are_learned_and_no_others():
     assert scene.template.labels == LINUX | shared
 
 
-def test_the_last_node_of_a_pool_that_spans_zones_does_not_decide_its_zone():
+@pytest.mark.parametrize("together", [True, False])
+def test_the_last_node_of_a_pool_that_spans_zones_does_not_decide_its_zone(together):
     scene = Scene(**SMALL)
     scene.watch(a := scene.node({ZONE: "a"}))
-    scene.watch(a, scene.node({ZONE: "b"}))
-    scene.watch(a)
+    scene.watch(b := scene.node({ZONE: "b"}), *[a] * together)
+    scene.watch(b)
     assert ZONE not in scene.template.labels
+
+
+def test_a_node_has_no_say_on_labels_before_its_cloud_controller():
+    scene = Scene(**SMALL)
+    scene.watch(node := scene.node({ZONE: "a"}, taints=(Taint(UNINITIALIZED, "", "NoSchedule"),)))
+    scene.watch(replace(node, taints=(), labels=LINUX | {ZONE: "b"}))
+    assert scene.template.labels[ZONE] == "b"
+
+
+def test_a_description_that_moves_the_pool_forgets_its_zone_and_a_fuller_one_forgets_nothing():
+    scene = Scene()
+    scene.describe(**SMALL, labels={ZONE: "a"})
+    scene.watch(scene.node({ZONE: "a"}))
+    scene.describe(**SMALL, ephemeralStorage="40Gi", labels={ZONE: "a", TYPE: "x"})
+    assert scene.memory[1] == "learned"
+    scene.describe(**SMALL, labels={ZONE: "b"})
+    assert (scene.template.labels[ZONE], scene.memory[1]) == ("b", "estimated")
 
 
 def test_nodes_correct_described_labels_but_only_an_old_node_removes_one():
@@ -409,14 +428,25 @@ def test_only_a_new_node_that_is_sure_to_get_a_gpu_is_labelled():
     assert labels(described, STARTUP) == labels(sized) == labels(Scene(**SMALL)) == {}
 
 
-def test_a_gpu_that_never_comes_is_a_mismatch_and_stays_in_the_template():
-    scene = Scene(**SMALL, **L4)
+@pytest.mark.parametrize("declared", [L4, {}], ids=["declared", "learned"])
+def test_a_gpu_that_never_comes_is_a_mismatch_and_stays_in_the_template(declared):
+    scene = Scene(**SMALL, **declared)
+    scene.watch(with_gpu(scene.node({GPU_LABEL: "l4"})))
     node = scene.node({GPU_LABEL: "l4"})
     scene.after(2 * STARTUP).watch(node)
     assert scene.says == {"TemplateMismatch": "its Nodes lack the resource nvidia.com/gpu=1"}
     assert scene.template.allocatable[GPU] == "1"
     scene.watch(with_gpu(node))
     assert scene.says == {}
+
+
+def test_another_resource_is_forgotten_once_an_old_node_lacks_it():
+    scene = Scene(**SMALL)
+    scene.watch(scene.node(has={"example.com/fpga": "2"}))
+    scene.watch(node := scene.node())
+    assert scene.template.allocatable["example.com/fpga"] == "2"
+    scene.after(STARTUP).watch(node)
+    assert ("example.com/fpga" in scene.template.allocatable, scene.says) == (False, {})
 
 
 def test_fewer_gpus_than_declared_are_learned_and_a_mismatch_at_once():

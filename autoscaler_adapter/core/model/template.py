@@ -179,13 +179,16 @@ def resource_claim(name: str, amount: str) -> str:
 
 def _still_lacking(pool: Pool, spec: PoolSpec) -> list[str]:
     """What is no longer declared is no mismatch, even if no Node is left to compare with."""
-    declared = declared_template(pool, spec)
+    declared, learned = declared_template(pool, spec), learned_of(pool, spec)
     claims = {
         *(label_claim(*label) for label in declared.labels.items()),
         *map(taint_claim, declared.taints),
-        *(resource_claim(*resource) for resource in declared.capacity.items()),
+        *(
+            resource_claim(*resource)
+            for resource in {**learned.capacity, **declared.capacity}.items()
+        ),
     }
-    return [claim for claim in learned_of(pool, spec).lacking if claim in claims]
+    return [claim for claim in learned.lacking if claim in claims]
 
 
 def _declared(pool: Pool, spec: PoolSpec) -> NodeSpec:

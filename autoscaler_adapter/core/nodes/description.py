@@ -17,9 +17,9 @@ from autoscaler_adapter.core.model.spec import (
     PoolSpec,
 )
 from autoscaler_adapter.core.model.template_status import Described, Learned, TemplateStatus
+from autoscaler_adapter.core.nodes.well_known import INSTANCE_TYPE, is_topology
 from autoscaler_adapter.util.quantity import parse_quantity
 
-INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 # A config may well give what a Node really has, which is a little less than is advertised.
 PLAUSIBLE_SHARE = Fraction(3, 4)
 
@@ -59,7 +59,7 @@ def record_description(
     described, before = replace(answer, launch_hash=spec.launch_hash), old.described
     new = replace(old, error=None)
     if before and before.launch_hash == described.launch_hash:
-        if _machine(before.node) != _machine(described.node):
+        if _other_machines(before.node, described.node):
             # It was changed at the backend, as with a new version of a launch template.
             new = replace(new, since=0.0 if old.launch_hash is None else now, learned=None)
         elif incomplete and described.price_per_hour is None:
@@ -111,8 +111,14 @@ def _of_labels(typed: NodeSpec, described: NodeSpec, seen: Learned) -> Iterator[
             yield Contradiction(f"the label {key}", repr(value), repr(theirs), serious=False)
 
 
-def _machine(node: NodeSpec) -> object:
-    return node.capacity, node.arch, node.labels.get(INSTANCE_TYPE)
+def _other_machines(before: NodeSpec, after: NodeSpec) -> bool:
+    """A value that only one of them has is no sign of that: a permission may have changed."""
+    pairs = [(before.arch, after.arch)]
+    pairs += [(size, after.capacity.get(name, "")) for name, size in before.capacity.items()]
+    pairs += [
+        (v, after.labels.get(key, "")) for key, v in before.labels.items() if is_topology(key)
+    ]
+    return any(old and new and old != new for old, new in pairs)
 
 
 def summary(described: Described) -> str:

@@ -4,7 +4,6 @@ A Node gets some of what it has late: a GPU from a device plugin, a zone from a 
 So what a young Node has counts at once, and what it lacks counts only when it is older.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,11 +13,9 @@ from functools import lru_cache
 from autoscaler_adapter.core.model.pool import Change, Pool
 from autoscaler_adapter.core.model.spec import (
     ARCH_LABEL,
-    CPU,
     GPU,
     MEMORY,
     OS_LABEL,
-    PODS,
     STORAGE,
     PoolSpec,
 )
@@ -32,36 +29,22 @@ from autoscaler_adapter.core.model.template import (
     taint_claim,
 )
 from autoscaler_adapter.core.model.template_status import Learned, TemplateStatus
-from autoscaler_adapter.core.nodes.description import INSTANCE_TYPE, PLAUSIBLE_SHARE, change_to
+from autoscaler_adapter.core.nodes.description import PLAUSIBLE_SHARE, change_to
 from autoscaler_adapter.core.nodes.node import Node
+from autoscaler_adapter.core.nodes.well_known import (
+    FROM_KUBELET,
+    IGNORED_TAINTS,
+    INSTANCE_TYPE,
+    STARTUP,
+    UNINITIALIZED,
+    is_topology,
+)
 from autoscaler_adapter.core.requests.identity import identify, plainly_in
 from autoscaler_adapter.util.quantity import format_quantity, parse_quantity
 
-STARTUP = 15 * 60.0  # as long as the autoscaler takes a Node to be starting
-FROM_KUBELET = (CPU, MEMORY, STORAGE, PODS)
 _MOST_KEYS = 100
-# Not every key under a `topology` domain: those of local volumes name a single Node.
-_TOPOLOGY = re.compile(
-    r"node\.kubernetes\.io/instance-type"
-    r"|([^/]*\.)?(topology|csi)\.[^/]+/(zone|zone-id|region|location|datacenter)"
-)
 _PLATFORM = (OS_LABEL, ARCH_LABEL, f"beta.{OS_LABEL}", f"beta.{ARCH_LABEL}")
 _FROM_DISCOVERY = ("nvidia.com/", "feature.node.kubernetes.io/")
-# Exactly the taints that the autoscaler leaves out of a template, unless its flags name more.
-IGNORED_TAINTS = re.compile(
-    r"""node\.kubernetes\.io/
-        (not-ready|unreachable|unschedulable|network-unavailable|(memory|disk|pid)-pressure)
-    | node\.cloudprovider\.kubernetes\.io/(uninitialized|shutdown)
-    | (ignore|startup|status)-taint\.cluster-autoscaler\.kubernetes\.io/.*
-    | cloud\.google\.com/impending-node-termination | NodeWithImpairedVolumes
-    | ToBeDeletedByClusterAutoscaler | DeletionCandidateOfClusterAutoscaler""",
-    re.VERBOSE,
-)
-
-
-def is_topology(key: str) -> bool:
-    """Whether a label says where a machine is, or of which type."""
-    return _TOPOLOGY.fullmatch(key) is not None
 
 
 def track_settings(pool: Pool, now: float, *, spec: PoolSpec, watching: bool) -> Change | None:
@@ -92,7 +75,7 @@ def learn(pool: Pool, now: float, *, spec: PoolSpec, nodes: Sequence[Node]) -> C
     settled = [node for node in ready if now - node.created_at >= max(STARTUP, spec.timeouts.join)]
     learned = _with_resources(before, ready, settled)
     learned = _with_labels(learned, ready, settled, pool, spec)
-    learned = replace(learned, lacking=tuple(_lacking(before, ready, pool, spec, now)))
+    learned = replace(learned, lacking=tuple(_lacking(learned, ready, pool, spec, now)))
     sizes = ", ".join(f"{name} {amount}" for name, amount in learned.allocatable.items())
     detail = f"learned from Nodes such as {ready[0].name}: {sizes}"
     return change_to(pool, replace(status, learned=learned), detail)
@@ -110,11 +93,9 @@ def early_labels(pool: Pool, spec: PoolSpec, node: Node, now: float) -> dict[str
     expected = GPU in spec.node.capacity or GPU in learned_of(pool, spec).capacity
     if not expected and (spec.node.sized or GPU not in described_node(pool).capacity):
         return {}
-    return (
-        {spec.gpu_label: effective_template(pool, spec).gpu_type}
-        if _is_new(pool, node, now)
-        else {}
-    )
+    if not _is_new(pool, node, now):
+        return {}
+    return {spec.gpu_label: effective_template(pool, spec).gpu_type}
 
 
 def _is_new(pool: Pool, node: Node, now: float) -> bool:
@@ -158,7 +139,9 @@ def _with_resources(before: Learned, ready: Sequence[Node], settled: Sequence[No
     names = {*before.capacity, *(name for node in ready for name in node.capacity)}
     capacity, allocatable = {}, {}
     for name in sorted(names, key=lambda name: (name not in FROM_KUBELET, name))[:_MOST_KEYS]:
-        if name.startswith("attachable-volumes-") or not all(_has(n, name) for n in settled):
+        # One Node with a broken driver must not make the pool forget that it has GPUs.
+        lasting = all(_has(n, name) for n in settled) or (name == GPU and name in before.capacity)
+        if name.startswith("attachable-volumes-") or not lasting:
             continue
         if having := [node for node in ready if _has(node, name)]:
             capacity[name] = _least(name, [node.capacity[name] for node in having])
@@ -174,33 +157,36 @@ def _with_labels(
     before: Learned, ready: Sequence[Node], settled: Sequence[Node], pool: Pool, spec: PoolSpec
 ) -> Learned:
     described = described_node(pool).labels
-    keys = {*before.labels, *described, *(key for node in ready for key in node.labels)}
+    # Until its cloud controller has seen it, a Node has only the labels that it was started with.
+    voters = [node for node in ready if all(taint.key != UNINITIALIZED for taint in node.taints)]
+    keys = {*before.labels, *described, *(key for node in voters for key in node.labels)}
     labels, varied, absent = {}, set(before.varied), []
     for key in sorted(key for key in keys if _learnable(key, spec))[:_MOST_KEYS]:
-        values = {node.labels[key] for node in ready if key in node.labels}
+        values = {node.labels[key] for node in voters if key in node.labels}
+        known = before.labels.get(key)
         if key == spec.gpu_label:
             # On a Node that waits for its GPU, the label is still the one that we gave it.
-            values = {n.labels[key] for n in ready if key in n.labels and _has(n, GPU)}
-        elif len(values) > 1:
+            values = {n.labels[key] for n in voters if key in n.labels and _has(n, GPU)}
+            known = values.pop() if len(values) == 1 else known
+        elif len({*values, known} - {None}) > 1 or key in varied:
             varied.add(key)  # for good, or the last Node of a pool would decide its zone
-        everywhere = all(key in node.labels for node in settled)
-        if (
-            not values
-            and key in described
-            and is_topology(key)
-            and (settled or key in before.absent)
+            continue
+        elif not all(key in node.labels for node in settled) or (
+            not values and key in before.absent
         ):
-            absent.append(key)
-        elif key not in varied and everywhere:
-            value = values.pop() if len(values) == 1 else before.labels.get(key)
-            if value is not None:
-                labels[key] = value
+            if not values and key in described and is_topology(key):
+                absent.append(key)
+            continue
+        elif values:
+            known = values.pop()
+        if known is not None:
+            labels[key] = known
     kept = tuple(sorted(varied)[:_MOST_KEYS])
     return replace(before, labels=labels, varied=kept, absent=tuple(absent))
 
 
 def _lacking(
-    before: Learned, ready: Sequence[Node], pool: Pool, spec: PoolSpec, now: float
+    learned: Learned, ready: Sequence[Node], pool: Pool, spec: PoolSpec, now: float
 ) -> Iterator[str]:
     """What is declared, and on none of the Nodes. Values that learning corrects are left out."""
     declared, typed = launch_template(pool, spec), spec.node.all_labels(spec.gpu_label)
@@ -213,14 +199,12 @@ def _lacking(
     for taint in declared.taints:
         if not IGNORED_TAINTS.fullmatch(taint.key):
             claims.append((taint_claim(taint), any(taint in n.taints for n in ready), False))
-    for name, amount in declared.capacity.items():
+    for name, amount in {**learned.capacity, **declared.capacity}.items():
         if name not in FROM_KUBELET:
-            met = any(_amount(node.capacity.get(name)) >= _amount(amount) for node in ready)
-            claims.append(
-                (resource_claim(name, amount), met, not any(_has(n, name) for n in ready))
-            )
+            most = max(_amount(node.capacity.get(name)) for node in ready)
+            claims.append((resource_claim(name, amount), most >= _amount(amount), not most))
     for claim, met, late in claims:
-        if not met and (waited or not late or claim in before.lacking):
+        if not met and (waited or not late or claim in learned.lacking):
             yield claim
 
 
