@@ -55,7 +55,7 @@ def test_init_writes_a_config_that_check_passes_without_touching_anything(run, t
     assert checked.returncode == 0
     assert checked.stderr == "adapter.yaml is valid: 2 pools, 0 warnings.\n"
     assert yaml.safe_load(checked.stdout)["reconcile"]["interval"] == "10s"
-    assert list(tmp_path.iterdir()) == [tmp_path / "adapter.yaml"]
+    assert {path.name for path in tmp_path.iterdir()} == {"adapter.yaml", "adapter.schema.json"}
 
     (tmp_path / "resolved.yaml").write_text(checked.stdout)
     assert run("check", AUTOSCALER_ADAPTER_CONFIG="resolved.yaml").stdout == checked.stdout

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from autoscaler_adapter._pb import externalgrpc_pb2 as pb
 from tests.support.mongo import ReplicaSet
 from tests.support.prometheus import get
 from tests.support.scripted import ScriptedBackend
@@ -72,7 +73,7 @@ def test_a_hanging_create_is_reported_until_it_ends(make_adapter, tmp_path):
         return [call for call in report(adapter).get("calls", []) if call["verb"] == "create"]
 
     [call] = adapter.until(creates)
-    assert (call["pool"], [call["machine"]]) == ("general", backend.names("create"))
+    assert (call["pool"], {call["machine"]}) == ("general", set(backend.names("create")))
     assert 0 < time.time() - call["startedAt"] < 60
     backend.script("create")
     adapter.until(lambda: not creates())
@@ -97,7 +98,7 @@ def test_a_step_of_the_wall_clock_neither_stalls_nor_hurries_the_heartbeat(
     adapter.refresh()
     before = adapter.until(lambda: (now := report(adapter)).get("lastRefreshAt") and now)
     clock.set(step)
-    adapter.refresh()
+    adapter.stub.Refresh(pb.RefreshRequest())  # with no deadline, since gRPC's clock has not moved
     after = adapter.until(lambda: (now := report(adapter)) != before and now)
     assert 8 < after["aliveUntil"] - step - before["aliveUntil"] < 60
 

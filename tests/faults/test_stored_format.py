@@ -17,9 +17,11 @@ from bson import json_util
 from autoscaler_adapter.core.model.conditions import Condition, ConditionType
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.history import Outcome, Touched
-from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Sighting, Tombstone
+from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Sighting, Token, Tombstone
 from autoscaler_adapter.core.model.pool import Change, Group, GroupWrite, Leaving, PoolStatus
 from autoscaler_adapter.core.model.replica import Replica, RunningCall
+from autoscaler_adapter.core.model.spec import NodeSpec, Taint
+from autoscaler_adapter.core.model.template_status import Described, Learned, TemplateStatus
 from autoscaler_adapter.store import Store
 from autoscaler_adapter.store.schema.codec import INT, TEXT, Field, Record, one_of
 from autoscaler_adapter.util.backoff import Retry
@@ -92,6 +94,17 @@ REPLICA = Replica(
 )
 FIRST = Stored("v1.json", MACHINES, TOMBSTONES, STATUS, REPLICA)
 
+SIZES = {"cpu": "2", "nvidia.com/gpu": "1"}
+LABELS = {"topology.kubernetes.io/zone": "a"}
+NODE = NodeSpec(SIZES, {"cpu": "100m"}, LABELS, (Taint("a", "b", "NoSchedule"),), "arm64", "l4")
+TEMPLATE = TemplateStatus(
+    described=Described(NODE, price_per_hour=0.5, launch_hash="v1:before"),
+    error=Fault(ErrorKind.INVALID, "no cpu"),
+    launch_hash="v1:now",
+    typed=SIZES,
+    since=T + 19,
+    learned=Learned(SIZES, SIZES, LABELS, ("varied",), ("absent",), ("the label a=b",)),
+)
 LATEST = Stored(
     "v1-second-release.json",
     machines=(
@@ -101,6 +114,9 @@ LATEST = Stored(
             joined_as="full.example",
             lost_launches=2,
             node_ready=False,
+            tokens=(Token("abc123", T + 17, deleted=True),),
+            join_failing=True,
+            certificate_request="csr-1",
             sighting=Sighting("cloud://other", T + 7, "node-1", ambiguous=True),
         ),
         *MACHINES[1:],
@@ -113,6 +129,8 @@ LATEST = Stored(
         STATUS,
         group=replace(STATUS.group, surge_since=T + 13),
         leaving=Leaving("i-leaving", T + 14, "terminating"),
+        orphaned_tokens=(Token("def456", T + 18, deleted=True),),
+        template=TEMPLATE,
     ),
     replica=replace(
         REPLICA,

@@ -1,19 +1,14 @@
 """A real Prometheus and its promtool."""
 
-import functools
 import json
 import shutil
 import subprocess
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
-import platformdirs
-import pytest
-
+from tests.support.debian import unpacked
 from tests.support.process import Process, free_port
 
 MONITORING = Path(__file__).parents[2] / "deploy" / "monitoring"
@@ -30,32 +25,9 @@ def get(address, path, method="GET"):
         return reply.status, reply.read().decode()
 
 
-@functools.cache
 def program(name):
-    """From PATH, or else unpacked from Debian's package, since conda-forge has no promtool."""
-    if found := shutil.which(name):
-        return found
-    home = platformdirs.user_cache_path("autoscaler-adapter", ensure_exists=True) / "prometheus-deb"
-    if not home.exists():
-        if not shutil.which("apt-get"):
-            pytest.skip(f"{name} is not on PATH, and there is no apt-get to fetch it with")
-        _unpack(home)
-    return home / "usr" / "bin" / name
-
-
-def _unpack(home):
-    """It needs no root, and installs nothing."""
-    with tempfile.TemporaryDirectory(dir=home.parent) as scratch:
-        run = functools.partial(subprocess.run, cwd=scratch, check=True)
-        Path(scratch, "lists", "partial").mkdir(parents=True)
-        apt = ["apt-get", "-qq", f"-oDir::State::Lists={scratch}/lists", f"-oDir::Cache={scratch}"]
-        run([*apt, "update"])
-        # From Debian 13 on, promtool is a package of its own.
-        run([*apt, "download", "?or(?exact-name(prometheus),?exact-name(promtool))"])
-        for package in Path(scratch).glob("*.deb"):
-            run(["dpkg-deb", "--extract", package, "root"])
-        with suppress(OSError):  # a parallel test was first
-            Path(scratch, "root").rename(home)
+    """From PATH, or else from Debian's packages, since conda-forge has no promtool."""
+    return shutil.which(name) or unpacked("prometheus", "promtool") / "usr/bin" / name
 
 
 def promtool(*arguments, text=None):
