@@ -21,13 +21,16 @@ class CertificateController(Controller):
             return
         if time.monotonic() < self.due_at < math.inf:
             return
+        interval = min(_LONGEST_INTERVAL, *(spec.timeouts.join for spec in specs))
         try:
             requests = await kubelet_requests(context.kube)
-        except KubeError:
-            requests = None  # the right is optional, and the watch on Nodes reports an outage
+        except KubeError as error:
+            if not error.refused:
+                return  # what is known stays, and the watch on Nodes reports the outage
+            requests = None  # the right is optional
+        finally:
+            self.due_at = time.monotonic() + interval
         for spec in specs:
             record = partial(record_requests, spec=spec, requests=requests)
             if record(store.pool(spec.name), time.time()):
                 await context.write(spec.name, record)
-        interval = min(_LONGEST_INTERVAL, *(spec.timeouts.join for spec in specs))
-        self.due_at = time.monotonic() + interval

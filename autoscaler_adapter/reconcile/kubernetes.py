@@ -50,10 +50,11 @@ class KubernetesLoop:
             # These two go first. They race the autoscaler, which may buy a needless machine.
             NodeController(),
             LearningController(),
-            TokenController(self._tokens_in_flight),
             RegistrationController(),
+            TokenController(self._tokens_in_flight),
             CertificateController(),
         ]
+        self._crashed: set[Controller] = set()
         self._woken = asyncio.Event()
         self._outages = 0
         self._shown: list[Condition] = []
@@ -93,16 +94,33 @@ class KubernetesLoop:
         while True:
             began, due_at = time.thread_time(), time.monotonic() + _IDLE_ROUND
             if nodes.current:
+                errors: list[AdapterError | None] = []
                 for controller in self._controllers:
-                    await controller.reconcile(
-                        Round(self._store, self._specs(), kube, nodes, lease)
-                    )
-                    due_at = min(due_at, controller.due_at)
+                    context = Round(self._store, self._specs(), kube, nodes, lease)
+                    if await self._survives(controller, context):
+                        errors.append(controller.error)
+                        due_at = min(due_at, controller.due_at)
+                    else:
+                        errors.append(_CRASHED)
                 self._outages = 0
-                self._report(next((c.error for c in self._controllers if c.error), None))
+                self._report(next(filter(None, errors), None))
             # However busy the cluster is, these rounds take a small share of a core.
             await asyncio.sleep(min(_LEAST_REST + 10 * (time.thread_time() - began), 5))
             await wait_for(self._woken, due_at - time.monotonic())
+
+    async def _survives(self, controller: Controller, context: Round) -> bool:
+        """A bug in one controller must not stop the others, nor fill the log."""
+        try:
+            await controller.reconcile(context)
+        except (KubeError, LeaseLostError):
+            raise
+        except Exception:
+            if controller not in self._crashed:
+                log.exception("a controller crashed", controller=type(controller).__name__)
+            self._crashed.add(controller)
+            return False
+        self._crashed.discard(controller)
+        return True
 
     def _report(self, error: AdapterError | None) -> None:
         kind = ConditionType.KUBERNETES_UNAVAILABLE

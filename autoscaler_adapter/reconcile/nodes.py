@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from functools import partial
+from typing import NamedTuple
 
 from autoscaler_adapter.core.nodes.actions import (
     Fill,
@@ -24,9 +25,20 @@ _ACTIONS_PER_ENTRY = 50
 _LOOKUPS_PER_TURN = 1_000  # of one Node in one pool, before others get the event loop
 
 
+class _Attempt(NamedTuple):
+    """A request for one Node that did not succeed. Without an error, the Node had changed."""
+
+    retry: Retry = NO_RETRY
+    error: KubeError | None = None
+    version: str = ""
+
+    def may_repeat(self, node: Node, now: float) -> bool:
+        return now >= self.retry.not_before or (not self.error and node.version != self.version)
+
+
 class NodeController(Controller):
     def __init__(self) -> None:
-        self._retries: dict[str, tuple[Retry, KubeError | None]] = {}  # by the Node's UID
+        self._retries: dict[str, _Attempt] = {}  # by the Node's UID
         self._unrecorded: dict[str, list[NodeAction]] = {}
 
     async def reconcile(self, context: Round) -> None:
@@ -37,8 +49,8 @@ class NodeController(Controller):
             raise
         await self._record(context)
         retries = self._retries.values()
-        self.error = next((error for _, error in retries if error), None)
-        self.due_at = min((retry.not_before for retry, _ in retries), default=math.inf)
+        self.error = next((last.error for last in retries if last.error), None)
+        self.due_at = min((last.retry.not_before for last in retries), default=math.inf)
 
     async def _act(self, context: Round) -> None:
         pools, nodes, index = context.store.pools.values(), context.nodes, context.index
@@ -56,8 +68,8 @@ class NodeController(Controller):
                 await self._remember(context, node, identity)
             if action is None:
                 continue
-            retry, error = self._retries.get(action.node.uid, (NO_RETRY, None))
-            if now >= retry.not_before and nodes.current:
+            last = self._retries.get(node.uid, _Attempt())
+            if last.may_repeat(node, now) and nodes.current:
                 try:
                     if await self._carry_out(context, action):
                         if isinstance(action, Fill):
@@ -68,8 +80,8 @@ class NodeController(Controller):
                     if refusal.stops_everything:
                         raise
                     error = refusal
-                retry = retry.after_failure(BACKEND_CALL, now)
-            retries[action.node.uid] = retry, error
+                last = _Attempt(last.retry.after_failure(BACKEND_CALL, now), error, node.version)
+            retries[node.uid] = last
         self._retries = retries
 
     async def _carry_out(self, context: Round, action: NodeAction) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Container
 from functools import partial
 
 from autoscaler_adapter.core.model.machine import Token
-from autoscaler_adapter.core.nodes.tokens import record_deleted, tokens_to_delete
+from autoscaler_adapter.core.nodes.tokens import has_tokens, record_deleted, tokens_to_delete
 from autoscaler_adapter.kube.client import KubeError
 from autoscaler_adapter.kube.tokens import Tokens
 from autoscaler_adapter.reconcile.controller import Controller, Round
@@ -25,7 +25,7 @@ class TokenController(Controller):
     async def reconcile(self, context: Round) -> None:
         self.due_at = math.inf
         spent: set[str] = set()
-        for name in list(context.store.pools):
+        for name in [name for name, pool in context.store.pools.items() if has_tokens(pool)]:
             tokens = list(tokens_to_delete(context.store.pool(name), context.index, time.time()))
             spent.update(token.id for token in tokens)
             due = [token for token in tokens if self._is_due(token)][:_DELETES_PER_ROUND]

@@ -13,6 +13,9 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
+from autoscaler_adapter.config import KubernetesConfig
+from autoscaler_adapter.core.model.errors import AdapterError
+from autoscaler_adapter.kube.tokens import open_tokens
 from tests.support.certificates import authority
 from tests.support.control_plane import NODES, RBAC, ApiError, ControlPlane
 from tests.support.process import free_port
@@ -257,6 +260,27 @@ def test_each_missing_right_is_named_and_ca_file_is_pinned(plane, backend, start
 
     plane.grant("adapter", **RIGHTS)
     adapter.until(lambda: not secrets(plane) and not replica_conditions(adapter))
+
+
+async def test_the_ca_comes_from_the_kubeconfig_in_either_form_or_its_lack_is_named(tmp_path):
+    pem, path = authority().cert, tmp_path / "kubeconfig"
+    (tmp_path / "ca.crt").write_bytes(pem)
+
+    async def ca_of(cluster):
+        config = {
+            "clusters": [{"name": "c", "cluster": {"server": "https://127.0.0.1:1", **cluster}}],
+            "users": [{"name": "u", "user": {"token": "dummy-token"}}],
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+            "current-context": "c",
+        }
+        path.write_text(json.dumps(config))
+        async with open_tokens(KubernetesConfig.model_construct(kubeconfig=path)) as api:
+            return await api.ca("")
+
+    assert await ca_of({"certificate-authority": "ca.crt"}) == pem
+    assert await ca_of({"certificate-authority-data": base64.b64encode(pem).decode()}) == pem
+    with pytest.raises(AdapterError, match=r"names no CA for machines to pin; set join\.caFile"):
+        await ca_of({"insecure-skip-tls-verify": True})
 
 
 def ask_for_a_certificate(plane, name, token):

@@ -283,7 +283,7 @@ async def test_a_refused_delete_holds_up_no_other_and_is_given_up_at_expiry(monk
 
     monkeypatch.setattr(tokens, "Tokens", lambda _: SimpleNamespace(delete=delete))
     context = SimpleNamespace(
-        store=SimpleNamespace(pools=["pool"], pool=lambda _: story.pool),
+        store=SimpleNamespace(pools={"pool": story.pool}, pool=lambda _: story.pool),
         lease=SimpleNamespace(require=lambda: None),
         kube=None,
         index=NodeIndex([]),

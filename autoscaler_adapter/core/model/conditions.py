@@ -64,7 +64,7 @@ class ConditionType(StrEnum):
     AMBIGUOUS_NODE = "AmbiguousNode", _PROBLEM, (
         "no machine is deleted for that Node, so delete the Node if it is dead, or else drain it "
         "and `remove --force` its machine")
-    JOIN_FAILING = "JoinFailing", _PROBLEM, "no machine is created until a token can be made"
+    JOIN_FAILING = "JoinFailing", _PROBLEM, "fix that cause; no machine is created until then"
     CREATE_FAILING = "CreateFailing", _PROBLEM, (
         "fix the cause at the backend; `status POOL` has each machine's error")
     DELETE_FAILING = "DeleteFailing", _PROBLEM, (

@@ -169,11 +169,11 @@ def _of_machines(pool: Pool, spec: PoolSpec, now: float) -> Iterator[Condition]:
 
 
 def _not_registered(absent: Sequence[Machine], now: float) -> Condition:
-    known = sorted(
-        f"{machine.name}: {', and '.join(facts)}"
-        for machine in absent
-        if (facts := [*filter(None, (_token_fact(machine, now), machine.certificate_request))])
-    )
+    alike: dict[str, list[Machine]] = {}
+    for machine in absent:
+        if facts := [*filter(None, (_token_fact(machine, now), machine.certificate_request))]:
+            alike.setdefault(", and ".join(facts), []).append(machine)
+    known = sorted(f"{_names(machines)}: {text}" for text, machines in alike.items())
     cause = f"running, but no Node has joined: {_names(absent)}"
     if known:
         cause += f" ({'; '.join(known[:_FACTS_SHOWN])})"

@@ -18,6 +18,7 @@ from autoscaler_adapter.core.sync.plan import awaiting_create
 from autoscaler_adapter.util.text import some
 
 TOKENS_PER_MACHINE = 5
+_READY, _UNWANTED = "its Node is Ready", "its machine is being deleted"
 
 
 def serves_a_retry(machine: Machine, token: Token, ttl: float, now: float) -> bool:
@@ -60,6 +61,10 @@ def record_join_fault(pool: Pool, now: float, *, name: str, fault: Fault | None)
     return builder.change("token")
 
 
+def has_tokens(pool: Pool) -> bool:
+    return bool(pool.status.orphaned_tokens) or any(m.tokens for m in pool.machines.unsettled)
+
+
 def tokens_to_delete(pool: Pool, index: NodeIndex, now: float) -> Iterator[Token]:
     """Also in a paused pool. In a corrupt one they only expire, as nothing can be recorded."""
     if pool.corruption:
@@ -67,7 +72,7 @@ def tokens_to_delete(pool: Pool, index: NodeIndex, now: float) -> Iterator[Token
     yield from pool.status.orphaned_tokens
     for machine in pool.machines.unsettled:
         if tokens := _undeleted(machine):
-            spent = machine.phase is Phase.FAILED or _done_with_tokens(machine, index)
+            spent = _why_spent(machine, index)
             yield from (token for token in tokens if spent or token.expires_at <= now)
 
 
@@ -81,25 +86,31 @@ def record_deleted(
     for machine in pool.machines.unsettled:
         if not machine.tokens:
             continue
-        left = _without(_undeleted(machine), ids)
-        if not left and not _done_with_tokens(machine, index):
+        left, why = _without(_undeleted(machine), ids), _why_spent(machine, index)
+        if not left and why not in (_READY, _UNWANTED):
             left = (replace(machine.tokens[-1], deleted=True),)
         if deleted := [token.id for token in _undeleted(machine) if token.id in ids]:
-            builder.put(replace(machine, tokens=left), f"deleted the token {some(deleted)}")
-        elif not left and machine.wanted:
-            builder.put(replace(machine, tokens=()), "its Node is Ready")
+            what = f"deleted the token {some(deleted)} ({why or 'it has expired'})"
+            builder.put(replace(machine, tokens=left), what)
+        elif not left and why == _READY:
+            builder.put(replace(machine, tokens=()), why)
     if orphaned := [token.id for token in pool.status.orphaned_tokens if token.id in ids]:
         builder.update(orphaned_tokens=_without(pool.status.orphaned_tokens, ids))
         builder.note(f"deleted the token of a gone machine: {some(orphaned)}")
     return builder.change("token")
 
 
-def _done_with_tokens(machine: Machine, index: NodeIndex) -> bool:
+def _why_spent(machine: Machine, index: NodeIndex) -> str:
+    """Empty while the machine may still need its tokens."""
+    if not machine.wanted:
+        return _UNWANTED
     # A Node that is older than the request, and has another name, was left with a reused id.
-    return not machine.wanted or any(
+    if any(
         node.ready and (derives(node.name, machine.name) or node.created_at >= machine.recorded_at)
         for node in index.of(machine)
-    )
+    ):
+        return _READY
+    return "its machine has failed" if machine.phase is Phase.FAILED else ""
 
 
 def _undeleted(machine: Machine) -> tuple[Token, ...]:
