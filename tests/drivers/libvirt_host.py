@@ -47,8 +47,8 @@ def which(program):
 
 
 class LibvirtHost:
-    def __init__(self, folder, cache):
-        self.folder, self._cache = folder, cache
+    def __init__(self, folder, shared):
+        self.folder, self.shared = folder, shared
         self.socket = folder / "run/libvirt/libvirt-sock"
         self.uri = f"qemu+unix:///session?socket={self.socket}"
         self.authority, self._tls_port = authority(), free_port()
@@ -84,8 +84,9 @@ class LibvirtHost:
             command += ["--ro-bind", self.folder / name, f"/etc/{name}"]
         command += mounts("--ro-bind-try", ["/etc/alternatives"])
         command += mounts("--ro-bind", ["/sys/devices/system"]) + mounts("--bind", [self.folder])
+        command += mounts("--bind", [self.shared])
         # Probing QEMU takes seconds, so the hosts share the result.
-        command += ["--bind", self._cache, self.folder / ".cache/libvirt/qemu/capabilities"]
+        command += ["--bind", self.shared, self.folder / ".cache/libvirt/qemu/capabilities"]
         if _BIOS.exists():
             command += ["--ro-bind", self.folder / "bios", _BIOS]
         if unused := which("qemu-system-i386"):
@@ -104,11 +105,12 @@ class LibvirtHost:
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 
-    def add_storage_pool(self, name):
-        folder = self.folder / "pools" / name
-        folder.mkdir(parents=True)
+    def add_storage_pool(self, name, folder=None):
+        folder = folder or self.folder / "pools" / name
+        folder.mkdir(parents=True, exist_ok=True)
         self.virsh("pool-create-as", "--name", name, "--type", "dir", "--target", folder)
-        self.virsh("vol-create-as", name, IMAGE, IMAGE_SIZE, "--format", "qcow2")
+        if not (folder / IMAGE).exists():
+            self.virsh("vol-create-as", name, IMAGE, IMAGE_SIZE, "--format", "qcow2")
 
     def add_stranger(self, name, *, mebibytes=16, running=False):
         xml = f"""<domain type="qemu"><name>{name}</name><memory unit="MiB">{mebibytes}</memory>
@@ -189,9 +191,9 @@ def libvirt_hosts(count):
     require_libvirt()
     # Not under pytest's folder, since a socket's path may be only 107 bytes long.
     with tempfile.TemporaryDirectory(prefix="virt", ignore_cleanup_errors=True) as root:
-        cache = Path(root, "cache")
-        cache.mkdir()
-        hosts = [LibvirtHost(Path(root, str(number)), cache) for number in range(count)]
+        shared = Path(root, "shared")
+        shared.mkdir()
+        hosts = [LibvirtHost(Path(root, str(number)), shared) for number in range(count)]
         try:
             for host in hosts:
                 host.start()

@@ -301,6 +301,27 @@ async def test_volumes_are_found_after_the_storage_pool_has_changed(hosts, make_
     assert [path.parent.name for path in host.files()] == ["default", "default"]
 
 
+async def test_hosts_that_share_their_storage_list_and_delete_a_machine_once(hosts, make_driver):
+    folder = hosts[0].shared / "nfs"
+    for host in hosts:
+        host.add_storage_pool("nfs", folder)
+    await make_driver(hosts[1].uri, storagePool="nfs").create("m")
+    hosts[0].virsh("pool-refresh", "nfs")
+    driver = make_driver(storagePool="nfs")
+    assert [machine.state for machine in await driver.list_machines()] == [State.RUNNING]
+    await driver.delete("m", "")
+    assert await states(driver) == {}
+    assert [path.name for path in folder.iterdir()] == [IMAGE]
+
+
+async def test_a_create_waits_for_an_earlier_start_that_has_not_ended(hosts, make_driver, steps):
+    driver = make_driver(hosts[0].uri)
+    await steps.cut(driver.create("m"), after=CREATE_STEPS.index("start"))
+    hosts[0].virsh("start", "--paused", "m")
+    assert (await failure(driver.create("m"))).kind is ErrorKind.BUSY
+    assert await states(driver) == {"m": State.CREATING}
+
+
 async def test_strangers_are_never_listed_or_touched(hosts, make_driver, steps):
     first, second = hosts
     await make_driver(first.uri, pool="other").create("m")

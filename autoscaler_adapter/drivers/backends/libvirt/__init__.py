@@ -93,6 +93,9 @@ class Libvirt(MachineDriver[LibvirtSettings]):
         if not guest or not (guest.active or guest.finished):
             with claim(machine, host.uri, size.memory):
                 await self._launch(request, host, inventories[host])
+        elif not guest.finished and guest.state != "running":
+            # A start that timed out goes on in the daemon, and may yet fail.
+            raise DriverError(ErrorKind.BUSY, f"{machine.name} is {guest.state} on {host.uri}")
         await host.autostart(machine)
 
     async def delete(self, name: str, provider_id: str) -> None:

@@ -72,7 +72,7 @@ def parse_inventory(volumes: str, autostarted: str, stats: str, guests: str) -> 
 
 
 def parse_volumes(table: str) -> list[str]:
-    # This cuts a name at its first space, which none of ours has.
+    # Columns are at least two spaces apart. This skips names with a space, which are not ours.
     return re.findall(r"^ *(\S+)  ", table, re.MULTILINE)
 
 

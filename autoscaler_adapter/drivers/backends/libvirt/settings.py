@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from autoscaler_adapter.drivers import Duration, Settings, parse_quantity
+from autoscaler_adapter.drivers import Duration, Quantity, Settings, parse_quantity
 
 _URI = re.compile(r"qemu(\+\w+)?://[^\s/]*/(system|session)(\?\S*)?")
 _PASSWORD = re.compile(r"//[^/@]*:[^/]*@")
@@ -35,7 +35,7 @@ def _one_line(text: str) -> str:
 
 
 _Name = Annotated[str, AfterValidator(_one_line)]
-_Size = Annotated[str, AfterValidator(_size)]
+_Size = Annotated[Quantity, AfterValidator(_size)]
 
 
 class LibvirtSettings(Settings):

@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 import shutil
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from pathlib import Path
 from autoscaler_adapter.drivers import DriverError, ErrorKind, run_program
 
 _PASSED_ON = ("SSH_AUTH_SOCK", "XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "LIBVIRT_AUTH_FILE")
-_SEPARATOR = "=== next ==="
+_SEPARATOR = uuid.uuid4().hex  # what no guest or volume is named
 _MAX_OUTPUT = 32 * 2**20
 _REFUSED_LOGIN = "permission denied|host key|authentication|certificate|private key"
 
@@ -60,7 +61,7 @@ class Virsh:
         if not shutil.which("virsh"):
             hint = "install the package libvirt-clients (Debian, Ubuntu) or libvirt-client (RHEL)"
             raise DriverError(ErrorKind.INVALID, "the libvirt driver needs virsh", hint)
-        script = f"; echo {_SEPARATOR!r}; ".join(shlex.join(command) for command in commands)
+        script = f"; echo {_SEPARATOR}; ".join(shlex.join(command) for command in commands)
         env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         try:
             async with asyncio.timeout(self.timeout):
