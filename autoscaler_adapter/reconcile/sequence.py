@@ -23,6 +23,7 @@ from autoscaler_adapter.core.sync.observe import Owner, listing_failed, observe
 from autoscaler_adapter.core.sync.plan import (
     Call,
     Progress,
+    awaiting_create,
     call_begun,
     call_ended,
     due_calls,
@@ -151,9 +152,19 @@ class ReconcileSequence:
     async def call(self, send: Callable[[Call], Awaitable[None]], call: Call) -> None:
         failed, wait = True, 0.0
         try:
+            spec = self.spec
+            begin = partial(call_begun, spec=spec, call=call)
             if call.write:
-                verdict = await self._write(partial(call_begun, spec=self.spec, call=call))
+                verdict = await self._write(begin)
                 if not (group := verdict.pool.status.group) or group.pending != call.write:
+                    return
+            elif begin(self._store.pool, self._last_time.wall):
+                pool = (await self._write(begin)).pool
+                if (
+                    spec is not self.spec
+                    or pool.paused(spec)
+                    or not awaiting_create(pool, call.name)
+                ):
                     return
             self._store.require_lease()
             fault = None

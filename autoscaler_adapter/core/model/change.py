@@ -39,6 +39,10 @@ class ChangeBuilder:
             self._put[machine.name] = machine
             self.note(what, machine.name)
 
+    def delete(self, machine: Machine, why: str) -> None:
+        cleared = replace(machine, odd_state="", sighting=None, unregistered=False)
+        self.put(cleared.moved(Phase.DELETING, self.now), f"deletion requested ({why})")
+
     def drop(self, machine: Machine, reason: Reason) -> None:
         self._put.pop(machine.name, None)
         self._removed[machine.name] = Tombstone(
@@ -53,6 +57,8 @@ class ChangeBuilder:
         self.note("gone" if reason is Reason.DELETED else reason, machine.name)
         if tokens := [token for token in machine.tokens if not token.deleted]:
             self.update(orphaned_tokens=(*self.status.orphaned_tokens, *tokens)[-MAX_RECORDS:])
+        if self.status.replacing.of(machine.name):
+            self.update(replacing=self.status.replacing.without(machine.name))
 
     def dropped(self, machine: Machine) -> Tombstone | None:
         return self._removed.get(machine.name)
@@ -75,9 +81,14 @@ class ChangeBuilder:
         """Set fields of the pool's status."""
         self.status = replace(self.status, **fields)
 
-    def request(self, count: int) -> None:
+    def request(self, count: int, spec: PoolSpec | None = None) -> list[str]:
+        """Returns their names. The launch hash in `spec` saves a write before each create."""
+        launch_hash, now = spec.launch_hash if spec else "", self.now
+        names = []
         for _ in range(count):
-            self.put(Machine(self.new_name(), Phase.REQUESTED, self.now, self.now), "requested")
+            names.append(name := self.new_name())
+            self.put(Machine(name, Phase.REQUESTED, now, now, launch_hash=launch_hash), "requested")
+        return names
 
     def new_name(self) -> str:
         """A hostname. Its random part comes from the last commit's stamp, so this stays pure."""

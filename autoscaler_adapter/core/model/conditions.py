@@ -78,6 +78,8 @@ class ConditionType(StrEnum):
     OVERSIZED = "Oversized", _WARNING, (
         "wait: what the backend launches is adopted, and drained if it is idle")
     BACKING_OFF = "BackingOff", _WARNING, "wait; `history POOL` shows the failure or the removal"
+    REPLACEMENT_BLOCKED = "ReplacementBlocked", _WARNING, (
+        "nothing is forced, and the replacement goes on once that is fixed")
     TEMPLATE_MISMATCH = "TemplateMismatch", _WARNING, (
         "pods that ask for it buy machines in vain, so give it to the Nodes or stop declaring it")
     DESCRIBE_FAILING = "DescribeFailing", _WARNING, "`test-driver POOL` asks the driver again"

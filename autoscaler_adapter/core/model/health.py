@@ -27,6 +27,7 @@ def conditions(pool: Pool, spec: PoolSpec | None, now: float) -> list[Condition]
             *_of_backend(pool, spec, now),
             *_of_waits(pool, spec, now),
             *_of_machines(pool, spec, now),
+            *_of_replacements(pool, spec),
             *template_conditions(pool, spec),
         ]
     return sorted(found, key=lambda condition: _RANK[condition.type])
@@ -42,7 +43,15 @@ def converged(pool: Pool, spec: PoolSpec | None, now: float) -> bool:
     group = pool.status.group
     if group and (group.pending or group.size != pool.desired_count - group.surge):
         return False
+    if _replacing(pool, spec, now):
+        return False
     return all(condition.type in _HARMLESS for condition in conditions(pool, spec, now))
+
+
+def _replacing(pool: Pool, spec: PoolSpec, now: float) -> bool:
+    if pool.paused(spec):
+        return False
+    return bool(pool.status.replacing.active) or any(m.replace_requested for m in pool.machines)
 
 
 def missing_in_bulk(pool: Pool) -> Sequence[Machine]:
@@ -166,6 +175,13 @@ def _of_machines(pool: Pool, spec: PoolSpec, now: float) -> Iterator[Condition]:
         yield Type.AMBIGUOUS_NODE.because(some(ambiguous, 2))
     if absent := [machine for machine in wanted if machine.unregistered]:
         yield _not_registered(absent, now)
+
+
+def _of_replacements(pool: Pool, spec: PoolSpec) -> Iterator[Condition]:
+    status = pool.status.replacing
+    causes = [*(r.blocked for r in status.active), status.failure, status.blocked]
+    if any(causes) and not pool.paused(spec):
+        yield Type.REPLACEMENT_BLOCKED.because(some([*dict.fromkeys(filter(None, causes))], 2))
 
 
 def _not_registered(absent: Sequence[Machine], now: float) -> Condition:

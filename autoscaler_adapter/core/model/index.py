@@ -79,6 +79,11 @@ class MachineIndex:
         ds, cs = self._wanted.checksum, self._existing.checksum
         return Checksums(self.desired_count, ds, cs, f"v1:{self._fingerprints:064x}")
 
+    def wanted(self, name: str) -> Machine | None:
+        """That machine, unless it has gone or is being deleted."""
+        machine = self.by_name.get(name)
+        return machine if machine and machine.wanted else None
+
     def with_node_name(self, node: str) -> list[Machine]:
         """The machines that could register under this name."""
         found = {m.name: m for key in node_keys(node) for m in self._by_node_key.get(key, ())}

@@ -32,6 +32,8 @@ class Listed:
     """Where ids are reused: anything that differs between two holders of one id."""
     backend_state: str = ""
     """The backend's own word for the state, shown while it is unknown, stopped or deleting."""
+    outdated: bool = False
+    """For a group's member: the group would launch it differently now. If in doubt, False."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -76,6 +76,9 @@ class Machine:
     tokens: tuple[Token, ...] = ()  # oldest first, until its Node is Ready
     join_failing: bool = False  # `error` says why it has no token, and is not the backend's
     certificate_request: str = ""  # what became of its kubelet's, while it is `unregistered`
+    launch_hash: str = ""  # of the settings that its create was made with
+    outdated: bool = False  # as a group's driver lists it
+    replace_requested: bool = False  # by an operator
 
     @property
     def wanted(self) -> bool:

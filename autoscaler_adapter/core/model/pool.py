@@ -1,6 +1,6 @@
 """A pool's stored state, and the change that leads from one state to the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 
 from autoscaler_adapter.core.model.checksum import Checksums
@@ -8,6 +8,7 @@ from autoscaler_adapter.core.model.errors import Fault
 from autoscaler_adapter.core.model.index import MachineIndex, Tombstones
 from autoscaler_adapter.core.model.limits import MAX_RECORDS
 from autoscaler_adapter.core.model.machine import Machine, Token, Tombstone
+from autoscaler_adapter.core.model.replacement import ReplaceStatus, launched_otherwise
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.model.template_status import TemplateStatus
 from autoscaler_adapter.util.backoff import NO_RETRY, Retry
@@ -68,6 +69,8 @@ class PoolStatus:
     leaving: Leaving | None = None  # one is enough to notice that deletes are stuck
     orphaned_tokens: tuple[Token, ...] = ()  # of gone machines, until they are deleted
     template: TemplateStatus = field(default_factory=TemplateStatus)
+    scheduled_min: int = 0  # of the schedules that are open, so that no read needs the time
+    replacing: ReplaceStatus = field(default_factory=ReplaceStatus)
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,16 +135,41 @@ class Pool:
 
     def bounds(self, spec: PoolSpec) -> tuple[int, int]:
         """The overlap of our bounds and the backend's; without one, the backend's nearest size."""
-        group = self.status.group
+        group, least = self.status.group, self._own_min(spec)
         if group is None:
-            return spec.min, spec.max
+            return least, spec.max
         lowest, highest = (min(max(bound, 0), MAX_RECORDS) for bound in (group.min, group.max))
-        return min(max(spec.min, lowest), highest), max(min(spec.max, highest), lowest)
+        return min(max(least, lowest), highest), max(min(spec.max, highest), lowest)
+
+    def _own_min(self, spec: PoolSpec) -> int:
+        return max(spec.min, min(self.status.scheduled_min, spec.max))
+
+    def surge(self, without: Container[str] = ()) -> int:
+        """How many machines are wanted beside the ones that they replace, once those named go."""
+        pairs = ((r.machine, r.successor) for r in self.status.replacing.active)
+        return sum(all(self.machines.wanted(n) and n not in without for n in p) for p in pairs)
+
+    def surged_bounds(self, spec: PoolSpec, without: Container[str] = ()) -> tuple[int, int]:
+        """The bounds on the target size. An old machine and its successor count as one."""
+        (lowest, highest), surge = self.bounds(spec), self.surge(without)
+        limit = max(highest, self.capacity)
+        return min(lowest + surge, limit), min(highest + surge, limit)
+
+    @property
+    def capacity(self) -> int:
+        """The most machines that it can hold, whatever the config says."""
+        return min(self.status.group.max, MAX_RECORDS) if self.status.group else MAX_RECORDS
+
+    def outdated(self, machine: Machine, spec: PoolSpec | None) -> bool:
+        """Also for a command that loads no driver, and so knows no launch hash."""
+        launch_hash = (spec and spec.launch_hash) or self.status.replacing.launch_hash
+        return launched_otherwise(machine, launch_hash)
 
     def describe_min(self, spec: PoolSpec) -> str:
         lowest = self.bounds(spec)[0]
-        ours = lowest <= spec.min
-        return f"its min of {lowest}" if ours else f"its group's own minimum of {lowest}"
+        if lowest > self._own_min(spec):
+            return f"its group's own minimum of {lowest}"
+        return f"its {'scheduled ' if lowest > spec.min else ''}min of {lowest}"
 
     def describe_max(self, spec: PoolSpec) -> str:
         highest = self.bounds(spec)[1]

@@ -40,7 +40,7 @@ def remove(
 ) -> Change | None:
     """It may go below min, which is how a pool at its min has a bad machine replaced."""
     scaling.require_scalable(pool, spec)
-    found = (_find(pool, name, now) for name in names)
+    found = (find_machine(pool, name, now) for name in names)
     chosen = {machine.name: machine for machine in found if machine and machine.wanted}
     running = [name for name, m in chosen.items() if m.may_hold_pods]
     if running and not force:
@@ -73,7 +73,7 @@ def forget(pool: Pool, now: float, *, spec: PoolSpec | None) -> Change | None:
     return Change("forget", f"its records were dropped{detail}", rewrite=True)
 
 
-def _find(pool: Pool, name: str, now: float) -> Machine | None:
+def find_machine(pool: Pool, name: str, now: float) -> Machine | None:
     """By any name or id that `status` shows. None if it is gone already."""
     if machine := pool.machines.by_name.get(name) or pool.machines.by_backend_name.get(name):
         return machine

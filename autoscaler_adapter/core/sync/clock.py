@@ -9,6 +9,7 @@ from autoscaler_adapter.core.model.change import ChangeBuilder
 from autoscaler_adapter.core.model.limits import MACHINES_PER_WRITE
 from autoscaler_adapter.core.model.machine import Machine
 from autoscaler_adapter.core.model.pool import Change, Pool, PoolStatus
+from autoscaler_adapter.util.backoff import Retry
 
 _STEP = 1.0
 _SKEW = 60.0  # by which replicas' clocks may differ without a write
@@ -49,15 +50,20 @@ def _pulled_back(machines: Iterable[Machine], now: float) -> Iterator[Machine]:
 
 
 def _status_pulled_back(status: PoolStatus, now: float) -> PoolStatus:
-    retry, group = status.raise_to_min, _capped(status.group, "surge_since", now)
-    if (ahead := retry.failed_at - now) > _SKEW:
-        retry = replace(retry, failed_at=now, not_before=retry.not_before - ahead)
+    group, replacing = _capped(status.group, "surge_since", now), status.replacing
+    active = tuple(_capped(r, "begun_at since", now) for r in replacing.active)
     return replace(
         _capped(status, "list_failing_since", now),
-        raise_to_min=retry,
+        raise_to_min=_retry_pulled_back(status.raise_to_min, now),
+        replacing=replace(replacing, active=active, retry=_retry_pulled_back(replacing.retry, now)),
         leaving=_capped(status.leaving, "since", now),
         group=group and replace(group, pending=_capped(group.pending, "at tried_at", now)),
     )
+
+
+def _retry_pulled_back(retry: Retry, now: float) -> Retry:
+    ahead = retry.failed_at - now
+    return Retry(retry.failures, now, retry.not_before - ahead) if ahead > _SKEW else retry
 
 
 def _capped(value: _T, times: str, now: float) -> _T:

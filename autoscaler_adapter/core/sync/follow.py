@@ -20,6 +20,7 @@ def unchanged(machine: Machine, listed: Listed) -> bool:
         and machine.phase is Phase.RUNNING
         and machine.provider_id == listed.provider_id
         and machine.incarnation == listed.incarnation
+        and machine.outdated == listed.outdated
         and machine.missing_since is None
         and not machine.odd_state
         and machine.node_name == listed.name
@@ -45,7 +46,8 @@ def wanted(builder: ChangeBuilder, spec: PoolSpec, machine: Machine, listed: Lis
         seen = replace(seen, odd_state=_odd_state(listed))
         if seen.phase is Phase.REQUESTED:
             seen = seen.moved(Phase.CREATING, builder.now)
-    builder.put(seen, seen.odd_state or seen.phase)
+    what = seen.odd_state or seen.phase
+    builder.put(seen, f"{what} and outdated" if seen.outdated else what)
 
 
 def inheriting(machine: Machine, earlier: Tombstone, now: float) -> Machine:
@@ -73,6 +75,7 @@ def _identified(machine: Machine, listed: Listed) -> Machine:
         provider_id=listed.provider_id or machine.provider_id,
         backend_name="" if listed.name == machine.name else listed.name,
         incarnation=listed.incarnation or machine.incarnation,
+        outdated=listed.outdated,
         listed=True,
         missing_since=None,
         node_ready=None,

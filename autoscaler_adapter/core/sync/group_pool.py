@@ -52,13 +52,14 @@ class GroupObservation(Observation):
         super().follow_deleting(machine, listed)
 
     def fill(self, vacancy: Machine, listed: Listed) -> None:
-        if vacancy.may_hold_pods and vacancy.provider_id:
-            super().fill(vacancy, listed)
-            return
         request = vacancy
         if vacancy.provider_id:
             self.builder.drop(vacancy, Reason.LOST)
-            request = self.successor(vacancy)
+            request = self.new_record(listed) if vacancy.may_hold_pods else self.successor(vacancy)
+            self.hand_over(vacancy, request)
+            if vacancy.may_hold_pods:
+                self.builder.put(request, "adopted")
+                return
         created_at = request.created_at or self.now
         self.follow(
             replace(request.moved(Phase.REQUESTED, self.now), created_at=created_at), listed

@@ -36,10 +36,13 @@ class MachineObservation(Observation):
         # The backend has launched it again, probably with the same user data, so its tokens stay.
         self.builder.drop(replace(vacancy, tokens=()), Reason.LOST)
         if vacancy.may_hold_pods:
-            self.builder.put(replace(self.new_record(listed), tokens=vacancy.tokens), "adopted")
+            again = replace(self.new_record(listed), tokens=vacancy.tokens)
+            self.builder.put(again, "adopted")
         else:
             again = replace(self.successor(vacancy), name=listed.name, tokens=vacancy.tokens)
-            self.follow(replace(again, created_at=vacancy.created_at), listed)
+            made = replace(again, created_at=vacancy.created_at, launch_hash=vacancy.launch_hash)
+            self.follow(made, listed)
+        self.hand_over(vacancy, again)
 
     def claimed(self, listed: Listed) -> bool:
         holder = self.pool.machines.by_provider_id.get(listed.provider_id)

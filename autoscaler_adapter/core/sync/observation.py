@@ -10,9 +10,11 @@ from autoscaler_adapter.core.model.limits import MAX_RECORDS
 from autoscaler_adapter.core.model.listing import Listed, Listing, State
 from autoscaler_adapter.core.model.machine import Machine, Phase, Reason
 from autoscaler_adapter.core.model.pool import Change, Leaving
+from autoscaler_adapter.core.model.replacement import comparable
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.sync import follow
 from autoscaler_adapter.core.sync.timeouts import fail_overdue
+from autoscaler_adapter.util.backoff import NO_RETRY
 from autoscaler_adapter.util.text import counted
 
 _CONFLICTS_SHOWN = 3
@@ -68,6 +70,7 @@ class Observation(ABC):
             self.conclude,
             self.replace_lost,
             self.expire,
+            self.record_launch_hash,
         )
         for step in steps:
             step()
@@ -107,9 +110,8 @@ class Observation(ABC):
         follow.wanted(self.builder, self.spec, machine, listed)
 
     def new_record(self, listed: Listed) -> Machine:
-        return self.with_inheritance(
-            follow.adopted(self.name_for(listed), listed, self.now), listed
-        )
+        machine = follow.adopted(self.name_for(listed), listed, self.now)
+        return self.with_inheritance(replace(machine, launch_hash=self.spec.launch_hash), listed)
 
     def with_inheritance(self, machine: Machine, listed: Listed) -> Machine:
         earlier = self.builder.last_holder(listed.provider_id)
@@ -169,6 +171,15 @@ class Observation(ABC):
         self.builder.drop(vacancy, Reason.LOST)
         self.builder.put(self.new_record(listed), "adopted")
 
+    def hand_over(self, lost: Machine, heir: Machine) -> None:
+        """A lost successor's heir is the successor, or each loss would add one more machine."""
+        before, replacing = self.pool.status.replacing, self.builder.status.replacing
+        active = (
+            replace(now, successor=heir.name) if was.successor == lost.name else now
+            for was, now in zip(before.active, replacing.active, strict=True)
+        )
+        self.builder.update(replacing=replace(replacing, active=tuple(active)))
+
     def add(self, listed: Listed) -> None:
         self.builder.put(self.new_record(listed), "adopted")
 
@@ -222,23 +233,47 @@ class Observation(ABC):
         pool = self.builder.result()
         if pool.paused(self.spec) or mass_loss(pool):
             return
-        surplus = pool.desired_count - pool.bounds(self.spec)[1]
+        surplus = pool.desired_count - pool.surged_bounds(self.spec)[1]
         for machine in pool.machines.unsettled:
             if not machine.wanted or machine.missing_since is None or self.full:
                 continue
             missing_for = self.listing.begun_at - machine.missing_since
             if missing_for > 0 and missing_for >= self.spec.lost_after:
+                pair = self.builder.status.replacing.of(machine.name)
                 self.builder.drop(machine, Reason.LOST)
+                if pair and pair.successor != machine.name and pool.machines.wanted(pair.successor):
+                    continue  # its successor takes its place
                 if surplus <= 0:
-                    self.builder.put(self.successor(machine), "requested")
+                    request = self.successor(machine)
+                    self.builder.put(request, "requested")
+                    self.hand_over(machine, request)
                 surplus -= 1
 
     def successor(self, lost: Machine) -> Machine:
         """A request keeps its age until a machine comes up, or it could be replaced for ever."""
         request = Machine(self.builder.new_name(), Phase.REQUESTED, self.now, self.now)
+        request = replace(request, launch_hash=self.spec.launch_hash)
         if lost.may_hold_pods:
             return request
         return replace(request, recorded_at=lost.recorded_at, lost_launches=lost.lost_launches + 1)
 
     def expire(self) -> None:
         fail_overdue(self.builder, self.spec, self.listing.begun_at, self.listing.group)
+
+    def record_launch_hash(self) -> None:
+        """A machine without a hash, or with one of another version, takes the present one."""
+        present, replacing = self.spec.launch_hash, self.builder.status.replacing
+        if not present or self.listing.group:
+            return
+        if replacing.launch_hash != present:
+            # The new settings may be the fix for what failed, so the backoff ends.
+            fresh = replace(replacing, launch_hash=present, retry=NO_RETRY, failure="")
+            self.builder.update(replacing=fresh)
+            if self.pool.status.listed:
+                known = comparable(replacing.launch_hash, present)
+                self.builder.note(f"the launch settings {'have changed' if known else 'are noted'}")
+        for machine in self.builder.result().machines:
+            if machine.launch_hash != present and not comparable(machine.launch_hash, present):
+                self.builder.put(replace(machine, launch_hash=present), "counts as up to date")
+                if self.full:
+                    return

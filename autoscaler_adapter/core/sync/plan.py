@@ -185,7 +185,11 @@ def _machine_calls(pool: Pool, progress: Progress, now: float, slots: int) -> li
 def _waiting_for(verb: Verb, pool: Pool, progress: Progress, now: float) -> Iterator[Machine]:
     """First attempts, and then the retries that have waited longest."""
     tried = []
+    # With maxSurge 0, the backend may have no room for a successor until the old machine is gone.
+    held = {r.successor for r in pool.status.replacing.active if r.drains_first and r.machine}
     for machine in pool.machines.unsettled:
+        if machine.wanted and machine.name in held:
+            continue
         if _needs(machine) is verb and progress.allows(verb, machine.name, now):
             if (verb, machine.name) in progress.retries:
                 tried.append(machine)
@@ -209,8 +213,14 @@ def _needs(machine: Machine) -> Verb | None:
 
 
 def call_begun(pool: Pool, now: float, *, spec: PoolSpec, call: Call) -> Change | None:
-    """A group's write is stored before it is sent, so that the next leader waits for it too."""
-    return group_writes.write_begun(pool, now, spec=spec, write=call.write) if call.write else None
+    """What the next leader must know of a call: a group's write, or a create's launch settings."""
+    if call.write:
+        return group_writes.write_begun(pool, now, spec=spec, write=call.write)
+    machine, builder = awaiting_create(pool, call.name), ChangeBuilder(pool, now)
+    # One that is listed was made by an earlier attempt, with the settings of that time.
+    if machine and not machine.listed and spec.launch_hash:
+        builder.put(replace(machine, launch_hash=spec.launch_hash), "gets the present settings")
+    return builder.change("backend")
 
 
 def call_ended(

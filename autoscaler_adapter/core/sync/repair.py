@@ -54,13 +54,16 @@ def repair(
                 inherited_at=machine.inherited_at,
                 former_names=machine.former_names,
                 tokens=machine.tokens,
+                launch_hash=machine.launch_hash,
             )
             kept.append(replace(found, provider_id=key if listing.group else "", adopted=True))
         elif machine.phase in (Phase.REQUESTED, Phase.FAILED) and not machine.listed:
             kept.append(replace(machine, provider_id=""))
         else:
             orphaned += machine.tokens
-    status = replace(pool.status, orphaned_tokens=tuple(orphaned))
+    # The names in a replacement may no longer mean the same machines.
+    replacing = replace(pool.status.replacing, active=())
+    status = replace(pool.status, orphaned_tokens=tuple(orphaned), replacing=replacing)
     rebuilt = replace(pool, machines=MachineIndex().changed(kept), status=status, corruption=None)
     if seen := observe(
         rebuilt, now, spec=spec, listing=listing, owner=owner, limit=2 * MAX_RECORDS

@@ -84,12 +84,12 @@ def _fail_unstarted(
 
 def _keep_min(builder: ChangeBuilder, spec: PoolSpec) -> None:
     pool, retry = builder.pool, builder.status.raise_to_min
-    lowest, _ = pool.bounds(spec)
+    lowest, _ = pool.surged_bounds(spec)
     if pool.desired_count < lowest:
         if builder.now >= retry.not_before:
             room = MAX_RECORDS - len(pool.machines)
             builder.note(f"raised to {pool.describe_min(spec)}")
-            builder.request(min(lowest - pool.desired_count, room, MACHINES_PER_WRITE))
+            builder.request(min(lowest - pool.desired_count, room, MACHINES_PER_WRITE), spec)
     elif retry.failures and all(m.phase is Phase.RUNNING for m in pool.machines.unsettled):
         builder.note("healthy again")
         builder.update(raise_to_min=NO_RETRY)

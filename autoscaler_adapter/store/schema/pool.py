@@ -14,6 +14,7 @@ from autoscaler_adapter.core.model.pool import (
     Pool,
     PoolStatus,
 )
+from autoscaler_adapter.core.model.replacement import Replacement, ReplaceStatus, Step, Trigger
 from autoscaler_adapter.core.sync.repair import find_corruption
 from autoscaler_adapter.store.schema.codec import (
     BOOL,
@@ -73,6 +74,9 @@ MACHINE = Record(
     tokens=Field("tokens", tuple_of(_TOKEN), ()),
     join_failing=Field("joinFailing", BOOL, False),
     certificate_request=Field("certificateRequest", TEXT, ""),
+    launch_hash=Field("launchHash", TEXT, ""),
+    outdated=Field("outdated", BOOL, False),
+    replace_requested=Field("replaceRequested", BOOL, False),
 )
 TOMBSTONE = Record(
     Tombstone,
@@ -114,6 +118,26 @@ _GROUP = Record(
 _LEAVING = Record(
     Leaving, name=Field("name", TEXT), since=Field("since", TIME), state=Field("state", TEXT)
 )
+_REPLACEMENT = Record(
+    Replacement,
+    machine=Field("machine", TEXT),
+    trigger=Field("trigger", one_of(Trigger)),
+    step=Field("step", one_of(Step)),
+    begun_at=Field("begunAt", TIME),
+    since=Field("since", TIME),
+    successor=Field("successor", TEXT, ""),
+    drains_first=Field("drainsFirst", BOOL, False),
+    pods_left=Field("podsLeft", INT, None),
+    blocked=Field("blocked", TEXT, ""),
+)
+_REPLACING = Record(
+    ReplaceStatus,
+    active=Field("active", tuple_of(_REPLACEMENT), ()),
+    retry=Field("retry", _RETRY, _RETRY.read({})),
+    failure=Field("failure", TEXT, ""),
+    launch_hash=Field("launchHash", TEXT, ""),
+    blocked=Field("blocked", TEXT, ""),
+)
 _STATUS = Record(
     PoolStatus,
     listed=Field("listed", BOOL, False),
@@ -127,6 +151,8 @@ _STATUS = Record(
     leaving=Field("leaving", _LEAVING, None),
     orphaned_tokens=Field("orphanedTokens", tuple_of(_TOKEN), ()),
     template=TEMPLATE,
+    scheduled_min=Field("scheduledMin", INT, 0),
+    replacing=Field("replacing", _REPLACING, _REPLACING.read({})),
 )
 
 
