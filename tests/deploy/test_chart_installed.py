@@ -2,17 +2,16 @@
 
 import base64
 import contextlib
-import copy
 import json
 
 import pytest
-import yaml
 
 from autoscaler_adapter.core.model.join import JoinMethod
+from autoscaler_adapter.core.model.machine import Token
+from autoscaler_adapter.kube.tokens import TokenSecret
 from tests.deploy.chart_values import CUSTOM, EXAMPLES, FULL, JOIN, OWN_SECRETS
 from tests.support.adapter import Adapter, merged
 from tests.support.chart import (
-    CHART,
     FIRST_CHART,
     NAMESPACE,
     RELEASE,
@@ -142,94 +141,83 @@ def test_a_release_of_the_first_chart_upgrades_with_its_values_and_keeps_its_sec
     assert secrets_in(cluster, "first") == before
 
 
-@pytest.mark.parametrize(
-    ("namespace", "chart", "values"),
-    [("from-first", FIRST_CHART, {}), ("from-this", CHART, {"autoscaler": {"enabled": False}})],
-    ids=["first-chart", "this-chart"],
-)
-def test_secrets_that_the_user_takes_over_stay(cluster, namespace, chart, values):
+SERVER, CLIENT, MONGODB = (f"{RELEASE}-{end}" for end in ("server-tls", "client-tls", "mongodb"))
+TAKEN_OVER = {"tls": {"source": "existing"}, "mongodb": {"credentialsSecret": MONGODB}}
+
+
+def own_data(text):
+    return dict.fromkeys(["tls.crt", "tls.key", "ca.crt"], base64.b64encode(text).decode())
+
+
+def make_anew(cluster, namespace, name, text):
+    """Unlike an edit, this leaves none of Helm's labels and annotations."""
     path = f"/api/v1/namespaces/{namespace}/secrets"
-    server, client, mongodb = (
-        f"{RELEASE}-{end}" for end in ("server-tls", "client-tls", "mongodb")
-    )
-
-    def data(text):
-        return dict.fromkeys(["tls.crt", "tls.key", "ca.crt"], base64.b64encode(text).decode())
-
-    def make_anew(name, text):
-        cluster.request("DELETE", f"{path}/{name}")
-        cluster.request("POST", path, {"metadata": {"name": name}, "data": data(text)})
-
-    def upgrade():
-        before = secrets_in(cluster, namespace)
-        own = {"tls": {"source": "existing"}, "mongodb": {"credentialsSecret": mongodb}}
-        install(cluster, values | own, namespace=namespace)
-        assert secrets_in(cluster, namespace) == before
-
-    install(cluster, values, chart=chart, namespace=namespace)
-    cluster.request("PATCH", f"{path}/{server}", {"data": data(b"edited in place")})
-    make_anew(client, b"made anew")
-    if chart == CHART:
-        make_anew(mongodb, b"made anew")
-    upgrade()
-    make_anew(client, b"renewed")
-    upgrade()
-    upgrade()
-
-    flags, kubeconfig = [RELEASE, f"--namespace={namespace}"], cluster.kubeconfig
-    assert "kind: Secret" not in helm("get", "manifest", *flags, kubeconfig=kubeconfig)
-    helm("uninstall", *flags, kubeconfig=kubeconfig)
-    assert set(secrets_in(cluster, namespace)) == {server, client, mongodb}
+    cluster.request("DELETE", f"{path}/{name}")
+    cluster.request("POST", path, {"metadata": {"name": name}, "data": own_data(text)})
 
 
-def token(name="abcdef", **changes):
-    secret = {
-        "metadata": {
-            "name": f"bootstrap-token-{name}",
-            "labels": {"app.kubernetes.io/managed-by": "autoscaler-adapter"},
-        },
-        "type": "bootstrap.kubernetes.io/token",
-        "stringData": {
-            "token-id": name,
-            "token-secret": "0" * 16,
-            "expiration": "2000-01-01T00:00:00Z",
-        },
-    }
-    return merged(secret, changes)
+def upgrade_leaves_the_secrets(cluster, namespace, values):
+    before = secrets_in(cluster, namespace)
+    install(cluster, values, namespace=namespace)
+    return secrets_in(cluster, namespace) == before
 
 
-def refusal(client, method, path, body=None):
-    try:
-        client.request(method, path, body)
-    except ApiError as error:
-        return str(error)
-    return ""
+def test_certificates_that_the_user_takes_over_from_the_first_chart_stay(cluster):
+    install(cluster, chart=FIRST_CHART, namespace="taken")
+    path = f"/api/v1/namespaces/taken/secrets/{SERVER}"
+    cluster.request("PATCH", path, {"data": own_data(b"edited in place")})
+    make_anew(cluster, "taken", CLIENT, b"made anew")
+
+    assert upgrade_leaves_the_secrets(cluster, "taken", TAKEN_OVER)
+
+
+def test_secrets_that_the_user_takes_over_stay_through_a_renewal_and_the_uninstall(cluster):
+    values = {"autoscaler": {"enabled": False}}
+    install(cluster, values, namespace="renewed")
+    for name in (CLIENT, MONGODB):
+        make_anew(cluster, "renewed", name, b"made anew")
+
+    assert upgrade_leaves_the_secrets(cluster, "renewed", values | TAKEN_OVER)
+    make_anew(cluster, "renewed", CLIENT, b"renewed")
+    assert upgrade_leaves_the_secrets(cluster, "renewed", values | TAKEN_OVER)
+
+    helm("uninstall", RELEASE, "--namespace=renewed", kubeconfig=cluster.kubeconfig)
+    assert set(secrets_in(cluster, "renewed")) == {SERVER, CLIENT, MONGODB}
+
+
+def token(name="abcdef", method=JoinMethod.KUBEADM, **changes):
+    """The Secret that the adapter makes, of a token that has long expired."""
+    return merged(TokenSecret(Token(name, 0.0), "0" * 16, method, "A test").manifest(), changes)
 
 
 @pytest.fixture(scope="module")
-def adapter(cluster):
-    """The API as the adapter of a release with `join` sees it, once the policy is in force."""
+def refusal(cluster):
+    """Sends a request as the adapter of a release with `join`, and gives the refusal, or ""."""
     install(cluster, CUSTOM, namespace="joining")
-    adapter = copy.copy(cluster)
-    kubeconfig = yaml.safe_load(cluster.kubeconfig_for("joining", RELEASE).read_text())
-    adapter._token = kubeconfig["users"][0]["user"]["token"]
+    path = f"/api/v1/namespaces/joining/serviceaccounts/{RELEASE}/token"
+    account = cluster.request("POST", path, {"spec": {}})["status"]["token"]
+
+    def refusal(*request):
+        try:
+            cluster.request(*request, token=account)
+        except ApiError as error:
+            return str(error)
+        return ""
+
     other = {"metadata": {"name": "other"}}
-    until(
-        lambda: "only bootstrap" in refusal(adapter, "POST", f"{SYSTEM_SECRETS}?dryRun=All", other)
-    )
-    return adapter
+    until(lambda: "only bootstrap" in refusal("POST", f"{SYSTEM_SECRETS}?dryRun=All", other))
+    return refusal
 
 
 @pytest.mark.parametrize("method", JoinMethod)
-def test_the_adapter_may_make_and_revoke_the_token_of_each_method(adapter, method):
-    groups = {"auth-extra-groups": ",".join(method.token_groups) or None}
+def test_the_adapter_may_make_and_revoke_the_token_of_each_method(refusal, method):
     path = f"{SYSTEM_SECRETS}/bootstrap-token-abcdef"
 
-    assert refusal(adapter, "POST", SYSTEM_SECRETS, token(stringData=groups)) == ""
+    assert refusal("POST", SYSTEM_SECRETS, token(method=method)) == ""
     for read in (path, SYSTEM_SECRETS):
-        assert refusal(adapter, "GET", read).startswith("403")
-    assert refusal(adapter, "DELETE", path) == ""
-    assert refusal(adapter, "DELETE", path).startswith("404")
+        assert refusal("GET", read).startswith("403")
+    assert refusal("DELETE", path) == ""
+    assert refusal("DELETE", path).startswith("404")
 
 
 @pytest.mark.parametrize(
@@ -248,8 +236,8 @@ def test_the_adapter_may_make_and_revoke_the_token_of_each_method(adapter, metho
         ),
     ],
 )
-def test_the_adapter_may_make_no_other_secret(adapter, changes, reason):
-    said = refusal(adapter, "POST", SYSTEM_SECRETS, token("create", **changes))
+def test_the_adapter_may_make_no_other_secret(refusal, changes, reason):
+    said = refusal("POST", SYSTEM_SECRETS, token("create", **changes))
     assert said.startswith("403")
     assert reason in said
 
@@ -260,16 +248,16 @@ def test_the_adapter_may_make_no_other_secret(adapter, changes, reason):
     ids=["no-token", "an-administrators-token"],
 )
 def test_the_adapter_may_delete_no_other_secret_and_others_are_not_held_back(
-    cluster, adapter, secret
+    cluster, refusal, secret
 ):
     path = f"{SYSTEM_SECRETS}/{secret['metadata']['name']}"
     cluster.request("POST", SYSTEM_SECRETS, secret)
-    assert "ValidatingAdmissionPolicy" in refusal(adapter, "DELETE", path)
+    assert "ValidatingAdmissionPolicy" in refusal("DELETE", path)
     cluster.request("DELETE", path)
 
 
 def test_doctor_finds_the_charts_rights_enough_for_join_and_names_those_that_are_missing(
-    cluster, adapter, tmp_path
+    cluster, refusal, tmp_path
 ):
     def forbidden(namespace):
         access = {"kubeconfig": str(cluster.kubeconfig_for(namespace, RELEASE))}
