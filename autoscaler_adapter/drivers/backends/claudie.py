@@ -60,9 +60,12 @@ _HINTS = {
 
 class ClaudieSettings(Settings):
     address: Address = "manager.claudie:50055"
+    """Claudie's manager."""
     config: str = Field(min_length=1)
     cluster: str = Field(min_length=1)
+    """The cluster's name in the input manifest."""
     nodepool: str = Field(min_length=1)
+    """The node pool's name in the input manifest."""
 
     def backend_identity(self) -> Hashable:
         return self.address, self.config, self.cluster, self.nodepool

@@ -55,7 +55,9 @@ _STATES = {  # by the part before any colon
 
 class AwsSettings(Settings):
     group: str = Field(min_length=1, max_length=255)
+    """The name of the Auto Scaling group."""
     region: str | None = None
+    """Such as eu-west-1."""
     endpoint: Url | None = None
 
     @field_validator("region")

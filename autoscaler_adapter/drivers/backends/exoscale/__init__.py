@@ -59,8 +59,11 @@ _TROUBLED = {"suspended", "destroying", "degraded", "error", "deleting"}
 
 class ExoscaleSettings(Settings):
     zone: str
+    """Such as ch-gva-2."""
     instance_pool: str | None = None
+    """The id of an instance pool. Set this or nodepool."""
     nodepool: str | None = None
+    """The id of an SKS nodepool."""
     api_key: str = Field(min_length=1, repr=False)
     api_secret: str = Field(min_length=1, repr=False)
     endpoint: Url | None = None
