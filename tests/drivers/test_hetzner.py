@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import math
 import re
 import shutil
 import subprocess
@@ -550,8 +551,15 @@ async def test_a_refusal_after_the_order_does_not_claim_that_nothing_was_done(cl
 
 
 async def test_the_creates_of_all_pools_share_their_reads(cloud, make_driver, monkeypatch):
-    speedup, cloud.polls_end_actions = 200, False
-    monkeypatch.setattr(project, "SECONDS_PER_PAGE", SHIPPED_SECONDS_PER_PAGE / speedup)
+    clock, sleep, cloud.polls_end_actions = Clock(monkeypatch), asyncio.sleep, False
+
+    async def skip(seconds):
+        clock.skip(max(seconds, 0))
+        await sleep(0.005)
+
+    monkeypatch.setattr(asyncio, "sleep", skip)
+    monkeypatch.setattr(project, "SECONDS_PER_PAGE", SHIPPED_SECONDS_PER_PAGE)
+    monkeypatch.setattr(project, "LOOKUPS_KEPT_FOR", math.inf)
     cloud.add_snapshot({"os": "node"})
     drivers = [make_driver(pool, image="os=node", networks=["prod"]) for pool in "abc"]
     begun_at = time.monotonic()
@@ -561,7 +569,7 @@ async def test_the_creates_of_all_pools_share_their_reads(cloud, make_driver, mo
     await until(lambda: len(polls(cloud)) > waited_for)
     cloud.polls_end_actions = True
     await creates
-    hours = (time.monotonic() - begun_at) * speedup / 3600
+    hours = (time.monotonic() - begun_at) / 3600
     assert {server["status"] for server in cloud.servers.values()} == {"running"}
     assert (len(polls(cloud)) - 2) / hours <= 3600 / 5
     assert max(len(poll.query_values("id")) for poll in polls(cloud)) == 25
