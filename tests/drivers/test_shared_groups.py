@@ -60,3 +60,18 @@ def test_two_pools_on_one_group_are_refused(load_two, driver, differences):
 )
 def test_pools_on_different_groups_are_accepted(load_two, driver, differences):
     assert list(load_two(driver, differences).specs) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("driver", "differences"),
+    [
+        (AWS, {"group": "other"}),
+        (AWS, {"region": "us-east-1"}),
+        (CLAUDIE, {"nodepool": "other"}),
+        (EXOSCALE | {"nodepool": ID}, {"nodepool": OTHER_ID}),
+    ],
+)
+def test_another_group_is_another_launch_setting(load_two, driver, differences):
+    """So a pool that is pointed at it forgets what it learned from the first group's Nodes."""
+    specs = load_two(driver, differences).specs
+    assert specs["a"].launch_hash != specs["b"].launch_hash

@@ -67,6 +67,8 @@ class ClaudieSettings(Settings):
     nodepool: str = Field(min_length=1)
     """The node pool's name in the input manifest."""
 
+    launch_keys = ("config", "cluster", "nodepool")
+
     def backend_identity(self) -> Hashable:
         return self.address, self.config, self.cluster, self.nodepool
 

@@ -60,6 +60,8 @@ class AwsSettings(Settings):
     """Such as eu-west-1."""
     endpoint: Url | None = None
 
+    launch_keys = ("group", "region")
+
     @field_validator("region")
     @classmethod
     def _is_a_region(cls, region: str | None) -> str | None:

@@ -68,6 +68,8 @@ class ExoscaleSettings(Settings):
     api_secret: str = Field(min_length=1, repr=False)
     endpoint: Url | None = None
 
+    launch_keys = ("zone", "instancePool", "nodepool")
+
     @field_validator("zone")
     @classmethod
     def _zone(cls, value: str) -> str:
