@@ -205,7 +205,9 @@ def _pools_table(cluster: "ClusterSummary") -> Part:
 
 
 def _template_rows(template: "Sourced", summary: "PoolSummary") -> Iterator[Sequence[object]]:
-    for name, capacity in template.capacity.items():
+    for name, capacity in sorted(
+        template.capacity.items(), key=lambda item: ("/" in item[0], item[0])
+    ):
         yield name, capacity.text, capacity.origin
         if (left := template.allocatable[name]) != capacity:
             yield "  allocatable", left.text, left.origin

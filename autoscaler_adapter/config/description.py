@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated
 
 from pydantic import Field, ValidationError
+from pydantic_core import ErrorDetails
 
 from autoscaler_adapter.config.fields import Settings
 from autoscaler_adapter.config.node import NodeConfig
@@ -31,12 +32,7 @@ def read_description(node: object, price_per_hour: object = None) -> Described:
     try:
         checked = _Description.model_validate(data, by_name=False)
     except ValidationError as error:
-        raise _unusable(
-            [
-                f"{'.'.join(map(str, found['loc']))}: {found['msg'].removeprefix('Value error, ')}"
-                for found in error.errors(include_url=False)
-            ]
-        ) from None
+        raise _unusable([*map(_problem, error.errors(include_url=False))]) from None
     described = checked.node.spec()
     problems = [
         f"its {name} of {amount} is more than any machine has"
@@ -48,6 +44,11 @@ def read_description(node: object, price_per_hour: object = None) -> Described:
     if problems:
         raise _unusable(problems)
     return Described(described, checked.price_per_hour)
+
+
+def _problem(found: ErrorDetails) -> str:
+    cause = "unknown key" if found["type"] == "extra_forbidden" else found["msg"]
+    return f"{'.'.join(map(str, found['loc']))}: {cause.removeprefix('Value error, ')}"
 
 
 def _unusable(problems: list[str]) -> AdapterError:

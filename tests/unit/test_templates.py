@@ -177,7 +177,7 @@ def test_huge_pages_and_reservations_come_off_as_in_the_kubelet():
         ({"memory": "4096Ti"}, None, "more than any machine has"),
         ({"ephemeralStorage": "0"}, None, "is 0"),
         ({"pods": 0}, None, "node.pods"),
-        ({"cores": 2}, None, "node.cores"),
+        ({"cores": 2}, None, "node.cores: unknown key"),
         ({"gpu": {"count": 10**6, "type": "a"}}, None, "node.gpu.count"),
         ({"labels": {"a b\n": "c"}}, None, r"a b\n"),
         ({"labels": {f"k{n}": "v" for n in range(501)}}, None, "node.labels"),
