@@ -117,6 +117,7 @@ def test_the_config_wins_over_the_description_value_by_value():
         Taint("a", "typed", "NoSchedule"): "config",
         Taint("b", "", "NoExecute"): "described",
     }
+    assert launch_template(scene.pool, scene.spec).labels == scene.template.labels
     assert price_of(scene.pool, scene.spec) == (0.5, "described")
     assert price_of(scene.pool, replace(scene.spec, price_per_hour=0)) == (0, "config")
 
