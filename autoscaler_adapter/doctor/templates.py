@@ -1,6 +1,6 @@
 """The template check: whether a pool's real Nodes are what the autoscaler is told to expect."""
 
-from collections.abc import Collection, Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from fractions import Fraction
@@ -13,6 +13,7 @@ from autoscaler_adapter.core.model.spec import GPU, STORAGE, PoolSpec, Taint, Te
 from autoscaler_adapter.core.model.template import (
     KERNEL_SHARE,
     declared_template,
+    described_node,
     effective_template,
     has_template,
     learned_of,
@@ -143,7 +144,8 @@ def of_template(
             worst if current and serious else Severity.WARNING,
             subject,
             f"{which}, such as {nodes[0].name}, differ: {some([*map(str, shared)], 8)}",
-            "make the pool's `node` key match them; scaling from zero relies on it",
+            "make the pool's `node` key match them, with `reserved` for what pods cannot use; "
+            "scaling from zero relies on it",
         )
     else:
         stored = (found for found in template_conditions(pool, spec) if found.type is kind)
@@ -154,7 +156,13 @@ def _shared(
     pool: Pool, spec: PoolSpec, nodes: Sequence[RealNode], autoscalers: Sequence[Autoscaler]
 ) -> list[_Difference]:
     """The differences that every Node has, the serious ones first."""
-    ours, typed = effective_template(pool, spec), declared_template(pool, spec)
+    ours, advertised = effective_template(pool, spec), described_node(pool).capacity
+    # A typed size that is the advertised one promises nothing, since it gets the low estimate.
+    typed = {
+        name: amount
+        for name, amount in declared_template(pool, spec).allocatable.items()
+        if spec.node.capacity.get(name) not in (None, advertised.get(name))
+    }
     # A pool that spans zones is right to name none.
     keys = {key for node in nodes for key in node.shape.labels if is_topology(key)}
     spanning = {key for key in keys if len({node.shape.labels.get(key) for node in nodes}) > 1}
@@ -175,7 +183,7 @@ def _shared(
 
 
 def _resources(
-    spec: PoolSpec, ours: Template, typed: Template, real: Template
+    spec: PoolSpec, ours: Template, typed: Mapping[str, str], real: Template
 ) -> Iterator[_Difference]:
     for name in sorted({*ours.capacity, *real.capacity}):
         promised, has = ours.capacity.get(name, "0"), real.capacity.get(name, "0")
@@ -187,21 +195,18 @@ def _resources(
         elif _apart(name, promised, has):
             yield _Difference(name, promised, has)
         else:
-            yield from _allocatable(name, spec, ours, typed, real.allocatable.get(name, has))
+            yield from _allocatable(name, ours, typed, real.allocatable.get(name, has))
 
 
 def _allocatable(
-    name: str, spec: PoolSpec, ours: Template, typed: Template, has: str
+    name: str, ours: Template, typed: Mapping[str, str], has: str
 ) -> Iterator[_Difference]:
     """A byte too much in the template is enough to buy a machine that a pod does not fit on."""
     about, promised, real = f"allocatable {name}", ours.allocatable[name], parse_quantity(has)
     if parse_quantity(promised) > real:
         yield _Difference(about, f"overstated as {promised}", has, serious=False)
-    elif name in spec.node.capacity and (
-        parse_quantity(typed.allocatable[name]) * (1 - KERNEL_SHARE) > real
-    ):
-        overstated = f"overstated as {typed.allocatable[name]}"
-        yield _Difference(about, overstated, has, serious=False, corrected=True)
+    elif name in typed and parse_quantity(typed[name]) * (1 - KERNEL_SHARE) > real:
+        yield _Difference(about, f"overstated as {typed[name]}", has, serious=False, corrected=True)
 
 
 def _apart(name: str, promised: str, has: str) -> bool:

@@ -139,6 +139,7 @@ def test_a_late_gpu_and_a_described_zone_that_nodes_lack_are_only_warnings():
 def test_what_learning_has_corrected_is_named_only_if_the_config_is_far_off(memory, found):
     real = {"allocatable": SIZE | {"memory": memory}}
     assert compared(real, learned=Learned(SIZE, **real)) == found
+    assert compared(real, learned=Learned(SIZE, **real), described=Described(NODE)) == []
 
 
 def test_a_mismatch_is_reported_while_the_pool_has_no_node():
