@@ -117,6 +117,7 @@ def test_the_config_wins_over_the_description_value_by_value():
         Taint("a", "typed", "NoSchedule"): "config",
         Taint("b", "", "NoExecute"): "described",
     }
+    assert launch_template(scene.pool, scene.spec).labels == scene.template.labels
     assert price_of(scene.pool, scene.spec) == (0.5, "described")
     assert price_of(scene.pool, replace(scene.spec, price_per_hour=0)) == (0, "config")
 
@@ -177,7 +178,7 @@ def test_huge_pages_and_reservations_come_off_as_in_the_kubelet():
         ({"memory": "4096Ti"}, None, "more than any machine has"),
         ({"ephemeralStorage": "0"}, None, "is 0"),
         ({"pods": 0}, None, "node.pods"),
-        ({"cores": 2}, None, "node.cores"),
+        ({"cores": 2}, None, "node.cores: unknown key"),
         ({"gpu": {"count": 10**6, "type": "a"}}, None, "node.gpu.count"),
         ({"labels": {"a b\n": "c"}}, None, r"a b\n"),
         ({"labels": {f"k{n}": "v" for n in range(501)}}, None, "node.labels"),
