@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from platformdirs import user_state_path
+from pydantic import TypeAdapter, ValidationError
 
 from autoscaler_adapter.config.defaults import with_defaults
 from autoscaler_adapter.config.document import Item, parse, read_bytes
@@ -24,6 +25,7 @@ from autoscaler_adapter.config.sections import (
     MongoConfig,
     ReconcileConfig,
     Sections,
+    Size,
 )
 from autoscaler_adapter.config.validation import validate
 from autoscaler_adapter.core.model.errors import AdapterError
@@ -33,6 +35,11 @@ S = TypeVar("S", bound=Settings)
 DriverModels = Callable[[str], type[Settings]]
 
 _SERVING_SECTIONS = ("grpc", "http", "kubernetes")
+_NEED_CLUSTER = {
+    "join": "each machine's token is made in the cluster",
+    "replace": "a machine's Node is drained before it goes",
+}
+_SIZE = TypeAdapter[int](Size)
 _ENOUGH_PROBLEMS = 20_000  # many are one and the same, typed under `defaults`
 
 
@@ -100,8 +107,9 @@ def from_document(
     needed = document if driver_model else _without_unresolved(document, file.parent)
     sections, invalid = validate(Sections, needed, (), file.parent, optional=_under_driver)
     problems += [*misplaced, *invalid, *_duplicate_pools(document, file.parent)]
+    problems += _schedules_above_max(document, file.parent)
     if driver_model:
-        problems += _joins_without_cluster(document)
+        problems += _without_cluster(document)
         problems += _driver_problems(document, file.parent, driver_model)
     if sections is None or problems:
         raise ConfigError(path, at_origins(document, problems))
@@ -192,15 +200,34 @@ def _duplicate_pools(document: Item, folder: Path) -> Iterator[Problem]:
             lines[name] = item.line
 
 
-def _joins_without_cluster(document: Item) -> Iterator[Problem]:
+def _without_cluster(document: Item) -> Iterator[Problem]:
     kubernetes = document.child("kubernetes")
     if kubernetes and not is_empty(kubernetes.value):
         return
-    for keys, item in _of_each_pool(document, "join"):
-        if isinstance(item.value, dict):
-            cause = "needs kubernetes, since each machine's token is made in the cluster"
-            hint = "add `kubernetes: {inCluster: true}`, or a kubeconfig"
-            yield Problem(item.line, keys, cause, hint)
+    for key, why in _NEED_CLUSTER.items():
+        for keys, item in _of_each_pool(document, key):
+            if isinstance(item.value, dict):
+                hint = "add `kubernetes: {inCluster: true}`, or a kubeconfig"
+                yield Problem(item.line, keys, f"needs kubernetes, since {why}", hint)
+
+
+def _schedules_above_max(document: Item, folder: Path) -> Iterator[Problem]:
+    for keys, schedules in _of_each_pool(document, "schedules"):
+        pool, _ = document.locate(keys[:-1])
+        most = _size(pool.child("max"), folder)
+        for index in range(len(schedules.value) if isinstance(schedules.value, list) else 0):
+            item = schedules.find(index, "min")
+            least = _size(item, folder)
+            if item and least and most is not None and least > most:
+                hint = "lower it, or raise the pool's max"
+                yield Problem(item.line, (*keys, index, "min"), "more than max", hint)
+
+
+def _size(item: Item | None, folder: Path) -> int | None:
+    try:
+        return _SIZE.validate_python(_text(item, folder))
+    except ValidationError:
+        return None
 
 
 def _driver_problems(document: Item, folder: Path, driver_model: DriverModels) -> list[Problem]:

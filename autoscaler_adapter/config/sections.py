@@ -17,6 +17,8 @@ from autoscaler_adapter.config.fields import (
 )
 from autoscaler_adapter.config.join import JoinConfig
 from autoscaler_adapter.config.node import NodeConfig
+from autoscaler_adapter.config.replace import ReplaceConfig
+from autoscaler_adapter.config.schedules import MAX_WINDOWS, ScheduleConfig
 from autoscaler_adapter.config.secrets import URI_PASSWORD
 from autoscaler_adapter.core.model.limits import MAX_POOL_SIZE, MAX_POOLS
 from autoscaler_adapter.core.model.spec import Options, PoolSpec, Timeouts
@@ -165,6 +167,10 @@ class PoolSection(Settings):
     """How long a machine may take."""
     join: JoinConfig | None = None
     """How a new machine joins the cluster, with a token of its own."""
+    replace: ReplaceConfig | None = None
+    """When machines are drained and replaced."""
+    schedules: Annotated[tuple[ScheduleConfig, ...], Field(max_length=MAX_WINDOWS)] | None = None
+    """Times at which the minimum is higher."""
     driver: DriverSection
     """What makes the machines."""
 
@@ -190,6 +196,8 @@ class PoolSection(Settings):
             options=Options(**overrides) if overrides else None,
             timeouts=Timeouts(**dict(self.timeouts)),
             join=self.join.spec() if self.join else None,
+            replace=self.replace.spec() if self.replace else None,
+            schedules=tuple(schedule.spec() for schedule in self.schedules or ()),
         )
 
 

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 from autoscaler_adapter.core.model.join import JoinSpec
+from autoscaler_adapter.core.model.schedule import Schedule, Window
 from autoscaler_adapter.util.quantity import format_quantity, parse_quantity
 
 CPU, MEMORY, STORAGE, PODS, GPU = "cpu", "memory", "ephemeral-storage", "pods", "nvidia.com/gpu"
 OS_LABEL, ARCH_LABEL = "kubernetes.io/os", "kubernetes.io/arch"
 DEFAULT_GPU_LABEL = "nvidia.com/gpu.product"
 DEFAULT_ARCH, DEFAULT_PODS = "amd64", 110
+MAX_SURGE = 100  # each replacement under way is stored in the pool's own record
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +113,20 @@ class Timeouts:
 
 
 @dataclass(frozen=True, slots=True)
+class ReplaceSpec:
+    """When machines are replaced without a request. Times are in seconds; None is never."""
+
+    outdated: bool = False
+    max_age: float | None = None
+    unready_for: float | None = None
+    max_surge: int = 1
+    windows: tuple[Window, ...] = ()
+
+    def in_window(self, now: float) -> bool:
+        return not self.windows or any(window.is_open(now) for window in self.windows)
+
+
+@dataclass(frozen=True, slots=True)
 class PoolSpec:
     name: str
     min: int
@@ -125,6 +141,8 @@ class PoolSpec:
     learn: bool = True
     gpu_label: str = DEFAULT_GPU_LABEL
     launch_hash: str = ""  # of the launch settings; empty in a command that loads no driver
+    replace: ReplaceSpec | None = None
+    schedules: tuple[Schedule, ...] = ()
 
     @property
     def template(self) -> Template:

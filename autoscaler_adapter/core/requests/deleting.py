@@ -1,6 +1,6 @@
 """`NodeGroupDeleteNodes`, and the guards that keep it from taking a machine that is in use."""
 
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import replace
 
 from autoscaler_adapter.core.model.change import ChangeBuilder
@@ -15,9 +15,9 @@ from autoscaler_adapter.core.requests.identity import (
     NodeRef,
     identify,
 )
-from autoscaler_adapter.core.requests.scaling import require_scalable
+from autoscaler_adapter.core.requests.scaling import below_min, describe_size, require_scalable
 from autoscaler_adapter.core.requests.sightings import SIGHTING_LASTS
-from autoscaler_adapter.util.text import counted, some
+from autoscaler_adapter.util.text import some
 
 
 def delete_nodes(
@@ -55,10 +55,9 @@ def delete_nodes(
             drained |= not node.placeholder and machine.phase is Phase.RUNNING
     if kept and not chosen:
         raise next(iter(kept.values()))
-    lowest, left = pool.bounds(spec)[0], pool.desired_count - len(chosen)
-    if drained and left < lowest:
-        below = pool.describe_min(spec)
-        cause = f"pool {pool.name} would be left with {counted(left)}, below {below}"
+    if drained and below_min(pool, spec, without=chosen):
+        left, below = describe_size(pool, without=chosen), pool.describe_min(spec)
+        cause = f"pool {pool.name} would be left with {left}, below {below}"
         raise RefusedError(Code.FAILED_PRECONDITION, cause, "delete fewer, or lower min")
     why = ", ".join(sorted({node.placeholder or "scale-down" for node in nodes}))
     change = request_deletion(pool, now, spec, chosen.values(), "delete", why)
@@ -70,13 +69,12 @@ def delete_nodes(
 
 
 def request_deletion(
-    pool: Pool, now: float, spec: PoolSpec, machines: Iterable[Machine], action: str, why: str
+    pool: Pool, now: float, spec: PoolSpec, machines: Collection[Machine], action: str, why: str
 ) -> Change | None:
     builder = ChangeBuilder(pool, now)
     for machine in machines:
-        cleared = replace(machine, odd_state="", sighting=None, unregistered=False)
-        builder.put(cleared.moved(Phase.DELETING, now), f"deletion requested ({why})")
-    if builder.touched and pool.desired_count - builder.touched < pool.bounds(spec)[0]:
+        builder.delete(machine, why)
+    if machines and below_min(pool, spec, without={machine.name for machine in machines}):
         builder.back_off(spec)
     return builder.change(action)
 

@@ -14,14 +14,22 @@ from autoscaler_adapter.util.text import counted, some
 
 
 def scale(pool: Pool, now: float, *, spec: PoolSpec, size: int) -> Change | None:
-    """Reach `size` exactly, or refuse. A number never removes a machine that exists."""
+    """Reach `size` exactly, or refuse. A number never removes a machine that exists.
+
+    A replacement's surge comes on top, so that `size` is what remains when it has ended.
+    """
     scaling.require_scalable(pool, spec)
-    delta = size - pool.desired_count
+    current = pool.desired_count - pool.surge()
+    delta = size - current
+    # Cancelling one of a pair would end its surge, and leave the size as it is.
+    pairs = ((r.machine, r.successor) for r in pool.status.replacing.active)
+    paired = {name for pair in pairs if all(map(pool.machines.wanted, pair)) for name in pair}
+    unlisted = [machine for machine in scaling.cancellable(pool) if machine.name not in paired]
     if delta == 0:
         return None
     if delta > 0:
         change = scaling.increase(pool, now, spec=spec, delta=delta)
-    elif size < (listed := pool.desired_count - len(scaling.cancellable(pool))):
+    elif size < (listed := current - len(unlisted)):
         raise RefusedError(
             Code.FAILED_PRECONDITION,
             f"the backend of pool {pool.name} lists {counted(listed)}, and those go only by name",
@@ -31,7 +39,7 @@ def scale(pool: Pool, now: float, *, spec: PoolSpec, size: int) -> Change | None
         cause = f"pool {pool.name} would be raised to {pool.describe_min(spec)} again"
         raise RefusedError(Code.OUT_OF_RANGE, cause, "lower min first")
     else:
-        change = scaling.decrease(pool, now, spec=spec, delta=delta)
+        change = scaling.cancel(pool, now, spec, unlisted[:-delta])
     return change and replace(change, action="scale")
 
 

@@ -28,7 +28,10 @@ Instance = tuple[str, Phase, InstanceError | None]
 
 def reported_bounds(pool: Pool, spec: PoolSpec) -> tuple[int, int]:
     """A paused pool is pinned, so that the autoscaler neither picks it nor drains its nodes."""
-    return (pool.desired_count, pool.desired_count) if pool.paused(spec) else pool.bounds(spec)
+    if pool.paused(spec):
+        return pool.desired_count, pool.desired_count
+    # Without the surge in its minimum, it would drain another Node to make up for a successor.
+    return pool.surged_bounds(spec)
 
 
 def debug(pool: Pool, spec: PoolSpec, now: float) -> str:

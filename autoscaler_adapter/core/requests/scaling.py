@@ -1,5 +1,7 @@
 """Raising and lowering a pool's size, and when a pool takes no requests at all."""
 
+from collections.abc import Collection, Sequence
+
 from autoscaler_adapter.core.model.change import ChangeBuilder
 from autoscaler_adapter.core.model.errors import Code, RefusedError
 from autoscaler_adapter.core.model.limits import MAX_RECORDS
@@ -13,17 +15,20 @@ def increase(pool: Pool, now: float, *, spec: PoolSpec, delta: int) -> Change | 
     if delta <= 0:
         raise RefusedError(Code.INVALID_ARGUMENT, f"delta must be above zero, not {delta}")
     require_scalable(pool, spec)
-    _, highest = pool.bounds(spec)
-    if pool.desired_count + delta > highest:
-        has = f"pool {pool.name} has {counted(pool.desired_count)}"
-        cause = f"{has}, and {delta} more would pass {pool.describe_max(spec)}"
+    if pool.desired_count + delta > pool.surged_bounds(spec)[1]:
+        highest, limit = pool.bounds(spec)[1], pool.describe_max(spec)
         where = "" if highest == spec.max else " at the backend"
-        raise RefusedError(Code.OUT_OF_RANGE, cause, f"ask for fewer, or raise max{where}")
+        hint = f"ask for fewer, or raise max{where}"
+        if pool.desired_count - pool.surge() + delta <= highest:
+            limit = f"its group's own maximum of {pool.capacity}"
+            hint = "ask for fewer, or wait until the replacement has ended"
+        has = f"pool {pool.name} has {describe_size(pool)}"
+        raise RefusedError(Code.OUT_OF_RANGE, f"{has}, and {delta} more would pass {limit}", hint)
     if len(pool.machines) + delta > MAX_RECORDS:
         cause = f"pool {pool.name} would hold over {MAX_RECORDS} records"
         raise RefusedError(Code.OUT_OF_RANGE, cause, "let its deletes finish first")
     builder = ChangeBuilder(pool, now)
-    builder.request(delta)
+    builder.request(delta, spec)
     return builder.change("increase")
 
 
@@ -39,18 +44,37 @@ def decrease(pool: Pool, now: float, *, spec: PoolSpec, delta: int) -> Change | 
             f"pool {pool.name} has nothing to cancel: the backend lists all of its machines, "
             "and those are deleted only by name",
         )
+    return cancel(pool, now, spec, unlisted[:-delta])
+
+
+def cancel(pool: Pool, now: float, spec: PoolSpec, machines: Sequence[Machine]) -> Change | None:
     builder = ChangeBuilder(pool, now)
-    for machine in unlisted[:-delta]:
+    for machine in machines:
         builder.drop(machine, Reason.CANCELLED)
-    if pool.desired_count - builder.touched < pool.bounds(spec)[0]:
+    if below_min(pool, spec, without={machine.name for machine in machines}):
         builder.back_off(spec)
     return builder.change("decrease")
 
 
 def cancellable(pool: Pool) -> list[Machine]:
-    """The machines that the backend has not listed: failed first, then newest."""
+    """The machines that the backend has not listed: failed first, successors last, then newest."""
+    successors = {replacement.successor for replacement in pool.status.replacing.active}
     unlisted = (m for m in pool.machines.unsettled if m.wanted and not m.listed)
-    return sorted(unlisted, key=lambda m: (m.phase is not Phase.FAILED, -m.recorded_at, m.name))
+    return sorted(
+        unlisted,
+        key=lambda m: (m.phase is not Phase.FAILED, m.name in successors, -m.recorded_at, m.name),
+    )
+
+
+def below_min(pool: Pool, spec: PoolSpec, *, without: Collection[str]) -> bool:
+    """Once these wanted machines go. An old machine and its successor count as one."""
+    return pool.desired_count - len(without) < pool.surged_bounds(spec, without)[0]
+
+
+def describe_size(pool: Pool, without: Collection[str] = ()) -> str:
+    surge = pool.surge(without)
+    size = counted(pool.desired_count - len(without) - surge)
+    return f"{size} plus a surge of {surge}" if surge else size
 
 
 def require_scalable(pool: Pool, spec: PoolSpec) -> None:
