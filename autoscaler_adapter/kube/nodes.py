@@ -6,8 +6,10 @@ and have neither a delete's preconditions nor a watch that notices a frozen serv
 
 import asyncio
 import sys
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from datetime import datetime
+from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from http import HTTPStatus
 
@@ -16,11 +18,18 @@ import msgspec
 
 from autoscaler_adapter.core.model.spec import Taint
 from autoscaler_adapter.core.nodes.actions import Delete, Fill, NodeAction
-from autoscaler_adapter.core.nodes.node import Node, NodeIndex
+from autoscaler_adapter.core.nodes.node import (
+    CORDONED_BY,
+    PROTECTED_BY,
+    SCALE_DOWN_DISABLED,
+    Node,
+    NodeIndex,
+)
 from autoscaler_adapter.kube.client import TIMEOUT, Kube, KubeError, explained, refusal
 
 _NODES = "api/v1/nodes"
 _HOSTNAME = "kubernetes.io/hostname"
+_ANNOTATIONS = (SCALE_DOWN_DISABLED, CORDONED_BY, PROTECTED_BY)
 _PAGE = 250
 # The server ends each watch after this long, so a silence that is longer means trouble.
 _WATCH_SECONDS = 30
@@ -34,6 +43,7 @@ class _Metadata(msgspec.Struct, rename="camel"):
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
     labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
     next_page: str = msgspec.field(default="", name="continue")
 
 
@@ -46,6 +56,7 @@ class _Taint(msgspec.Struct, frozen=True):
 class _Spec(msgspec.Struct, frozen=True):
     provider_id: str = msgspec.field(default="", name="providerID")
     taints: tuple[_Taint, ...] = ()
+    unschedulable: bool = False
 
 
 class _Condition(msgspec.Struct):
@@ -78,6 +89,10 @@ class _Node(msgspec.Struct):
             taints=tuple(Taint(t.key, t.value, t.effect) for t in self.spec.taints),
             capacity=_shared(tuple(self.status.capacity.items())),
             allocatable=_shared(tuple(self.status.allocatable.items())),
+            unschedulable=self.spec.unschedulable,
+            annotations=_shared(
+                tuple((k, meta.annotations[k]) for k in _ANNOTATIONS if k in meta.annotations)
+            ),
         )
 
 
@@ -109,6 +124,16 @@ class Nodes:
         self.current = False
         """Whether `by_name` is a complete list that a watch keeps up to date."""
         self._index: NodeIndex | None = None
+        self._clock_offset = time.time() - time.monotonic()
+
+    @property
+    def server_time(self) -> float:
+        """Up to a second behind, since it comes from the Date header of the API server's answers."""
+        return time.monotonic() + self._clock_offset
+
+    def _note_time(self, response: httpx2.Response) -> None:
+        if date := response.headers.get("Date"):
+            self._clock_offset = parsedate_to_datetime(date).timestamp() - time.monotonic()
 
     @property
     def index(self) -> NodeIndex:
@@ -135,28 +160,44 @@ class Nodes:
         """Raise unless the API server answers now. A frozen one looks like a quiet one."""
         await self._page({"limit": "1"})
 
+    async def read(self, name: str) -> Node | None:
+        """From the API server itself, and not from the watch."""
+        with explained(f"get the Node {name}"):
+            async with asyncio.timeout(TIMEOUT):
+                response = await self._http.get(f"{_NODES}/{name}")
+            if response.status_code == HTTPStatus.NOT_FOUND:
+                return None
+            return msgspec.json.decode(response.raise_for_status().content, type=_Node).parsed()
+
     async def carry_out(self, action: NodeAction, timeout: float) -> bool:
         """False if the Node is no longer exactly the one that the decision was made on."""
         node = action.node
-        path, same = f"{_NODES}/{node.name}", {"uid": node.uid, "resourceVersion": node.version}
-        patch: Mapping[str, object]
         if isinstance(action, Delete):
-            verb = "delete"
-            request = self._http.build_request("DELETE", path, json={"preconditions": same})
-        else:
-            verb = "patch"
-            if isinstance(action, Fill):
-                patch = {"metadata": same, "spec": {"providerID": action.machine.provider_id}}
-            else:
-                patch = {"metadata": {**same, "labels": action.labels}}
-            request = self._http.build_request(
-                "PATCH",
-                path,
-                params={"fieldManager": "autoscaler-adapter"},
-                headers={"Content-Type": "application/merge-patch+json"},
-                json=patch,
-            )
-        with explained(f"{verb} the Node {node.name}"):
+            body = {"preconditions": _same(node)}
+            request = self._http.build_request("DELETE", f"{_NODES}/{node.name}", json=body)
+            return await self._send(request, node, timeout)
+        if isinstance(action, Fill):
+            return await self.patch(node, {}, {"providerID": action.machine.provider_id}, timeout)
+        return await self.patch(node, {"labels": action.labels}, {}, timeout)
+
+    async def patch(
+        self,
+        node: Node,
+        metadata: Mapping[str, object],
+        spec: Mapping[str, object],
+        timeout: float = TIMEOUT,
+    ) -> bool:
+        request = self._http.build_request(
+            "PATCH",
+            f"{_NODES}/{node.name}",
+            params={"fieldManager": "autoscaler-adapter"},
+            headers={"Content-Type": "application/merge-patch+json"},
+            json={"metadata": {**_same(node), **metadata}, "spec": spec},
+        )
+        return await self._send(request, node, timeout)
+
+    async def _send(self, request: httpx2.Request, node: Node, timeout: float) -> bool:
+        with explained(f"{request.method.lower()} the Node {node.name}"):
             async with asyncio.timeout(min(timeout, TIMEOUT)):
                 response = await self._http.send(request)
             if response.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
@@ -179,6 +220,7 @@ class Nodes:
         with explained("list Nodes"):
             async with asyncio.timeout(3 * TIMEOUT):
                 response = await self._http.get(_NODES, params=query)
+            self._note_time(response)
             return msgspec.json.decode(response.raise_for_status().content, type=_Page)
 
     async def _watch(self, version: str) -> str:
@@ -196,6 +238,7 @@ class Nodes:
                 if not response.is_success:
                     await response.aread()
                     response.raise_for_status()
+                self._note_time(response)
                 if not self.current:
                     self.current = True
                     self._changed()
@@ -216,6 +259,10 @@ class Nodes:
                 self._index = None
                 self._changed()
         return node.version
+
+
+def _same(node: Node) -> dict[str, str]:
+    return {"uid": node.uid, "resourceVersion": node.version}
 
 
 async def _lines(response: httpx2.Response) -> AsyncIterator[bytes]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from autoscaler_adapter.core.model.errors import UnavailableError
-from autoscaler_adapter.core.model.pool import Decision
+from autoscaler_adapter.core.model.pool import Decision, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.nodes.node import NodeIndex
 from autoscaler_adapter.kube.client import Kube, KubeError
@@ -29,6 +29,13 @@ class Round:
     @property
     def index(self) -> NodeIndex:
         return self.nodes.index
+
+    @property
+    def pools(self) -> Mapping[str, Pool]:
+        return self.store.pools
+
+    def require_lease(self) -> None:
+        self.lease.require()
 
     async def write(self, pool: str, decision: Decision) -> bool:
         """False if it was not stored. A later round then finds the same work."""

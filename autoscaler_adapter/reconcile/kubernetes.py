@@ -22,6 +22,7 @@ from autoscaler_adapter.reconcile.joining import Joiner
 from autoscaler_adapter.reconcile.learning import LearningController
 from autoscaler_adapter.reconcile.nodes import NodeController
 from autoscaler_adapter.reconcile.registration import RegistrationController
+from autoscaler_adapter.reconcile.replacement import ReplacementController
 from autoscaler_adapter.reconcile.sequence import PoolStore
 from autoscaler_adapter.reconcile.tokens import TokenController
 from autoscaler_adapter.reconcile.waiting import wait_for
@@ -39,11 +40,13 @@ _CRASHED = AdapterError("the Node controller crashed", "see the log, and report 
 class KubernetesLoop:
     def __init__(
         self,
+        cluster: str,
         access: KubernetesConfig,
         store: Store,
         specs: Callable[[], Mapping[str, PoolSpec]],
         show: Show,
     ) -> None:
+        self._cluster = cluster
         self._access, self._store, self._specs, self._show = access, store, specs, show
         self._tokens_in_flight: set[str] = set()
         self._controllers: list[Controller] = [
@@ -53,6 +56,7 @@ class KubernetesLoop:
             RegistrationController(),
             TokenController(self._tokens_in_flight),
             CertificateController(),
+            ReplacementController(cluster),
         ]
         self._crashed: set[Controller] = set()
         self._woken = asyncio.Event()
@@ -63,9 +67,10 @@ class KubernetesLoop:
     def wake(self) -> None:
         self._woken.set()
 
-    def joiner(self, cluster: str, pool: PoolStore) -> Joiner:
+    def joiner(self, pool: PoolStore) -> Joiner:
         """It connects for each token, so a create never waits for this loop to reconnect."""
-        return Joiner(cluster, pool, partial(open_tokens, self._access), self._tokens_in_flight)
+        tokens = partial(open_tokens, self._access)
+        return Joiner(self._cluster, pool, tokens, self._tokens_in_flight)
 
     async def run(self, lease: Lease) -> None:
         """Until cancelled. Whatever goes wrong here stops nothing else."""

@@ -9,6 +9,7 @@ from autoscaler_adapter.config import Config
 from autoscaler_adapter.core.model.conditions import Show
 from autoscaler_adapter.core.model.errors import UnavailableError
 from autoscaler_adapter.core.nodes.registration import record_registration
+from autoscaler_adapter.core.nodes.replacement.steps import abandon
 from autoscaler_adapter.core.sync.review import announce, review_abandoned
 from autoscaler_adapter.reconcile.claims import Claims
 from autoscaler_adapter.reconcile.waiting import Turnstile, wait_for
@@ -29,7 +30,7 @@ class Reconciler:
             from autoscaler_adapter.reconcile.kubernetes import KubernetesLoop
 
             self._kubernetes = KubernetesLoop(
-                config.kubernetes, store, lambda: self._config.specs, show
+                config.cluster, config.kubernetes, store, lambda: self._config.specs, show
             )
 
     def configure(self, config: Config) -> None:
@@ -93,7 +94,7 @@ class Reconciler:
                     worker.configure(config)
             for name in config.specs.keys() - self._workers.keys():
                 pool = LeasedPool(name, self._store, lease, claims, turnstile)
-                joiner = self._kubernetes.joiner(config.cluster, pool) if self._kubernetes else None
+                joiner = self._kubernetes.joiner(pool) if self._kubernetes else None
                 worker = PoolWorker(config, pool, joiner)
                 self._workers[name] = worker, tasks.create_task(worker.run())
             applied = config
@@ -117,9 +118,9 @@ class Reconciler:
         """Without `kubernetes`, nothing would ever update what was learned from Nodes."""
         for name, spec in self._config.specs.items():
             clear = partial(record_registration, spec=spec, index=None)
-            if clear(self._store.pool(name), time.time()):
+            if any(each(self._store.pool(name), time.time()) for each in (clear, abandon)):
                 with suppress(UnavailableError):
-                    await self._store.write(name, clear, actor=ACTOR, fence=lease)
+                    await self._store.write(name, clear, abandon, actor=ACTOR, fence=lease)
 
     def _wake(self, pool: str) -> None:
         if running := self._workers.get(pool):

@@ -14,6 +14,7 @@ class Backoff:
 
 BACKEND_CALL = Backoff(first=1, longest=120)
 RAISE_TO_MIN = Backoff(first=30, longest=600)
+REPLACEMENT = Backoff(first=30, longest=1800)
 
 
 @dataclass(frozen=True, slots=True)

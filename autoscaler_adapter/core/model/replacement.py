@@ -38,6 +38,11 @@ class Replacement:
     pods_left: int | None = None
     blocked: str = ""
 
+    @property
+    def drained(self) -> str:
+        """The machine that this step drains, if any."""
+        return {Step.DRAINING: self.machine, Step.DISCARDING: self.successor}.get(self.step, "")
+
     def moved(self, step: Step, now: float) -> "Replacement":
         return replace(self, step=step, since=now, pods_left=None, blocked="")
 

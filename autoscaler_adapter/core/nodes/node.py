@@ -10,6 +10,11 @@ from autoscaler_adapter.core.model.names import derives, machine_keys, node_keys
 from autoscaler_adapter.core.model.spec import Taint
 from autoscaler_adapter.core.requests.identity import NodeRef
 
+SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
+# Each says that the adapter of the cluster that it names has set the cordon or the annotation.
+CORDONED_BY = "autoscaler-adapter/cordoned-by"
+PROTECTED_BY = "autoscaler-adapter/scale-down-disabled-by"
+
 
 @dataclass(frozen=True, slots=True)
 class Node:
@@ -25,6 +30,18 @@ class Node:
     taints: tuple[Taint, ...] = ()
     capacity: Mapping[str, str] = field(default_factory=dict, hash=False)
     allocatable: Mapping[str, str] = field(default_factory=dict, hash=False)
+    unschedulable: bool = False
+    annotations: Mapping[str, str] = field(default_factory=dict, hash=False)  # the three above
+
+    @property
+    def scale_down_disabled(self) -> bool:
+        return self.annotations.get(SCALE_DOWN_DISABLED) == "true"
+
+    def cordoned_by(self, cluster: str) -> bool:
+        return self.annotations.get(CORDONED_BY) == cluster
+
+    def protected_by(self, cluster: str) -> bool:
+        return self.annotations.get(PROTECTED_BY, "").partition("=")[0] == cluster
 
     @property
     def ref(self) -> NodeRef:
@@ -57,6 +74,24 @@ class NodeIndex:
                 and not any(derives(node.name, name) for name in machine.former_names)
             )
         ]
+
+    @cached_property
+    def by_provider_id(self) -> Mapping[str, Node]:
+        """For a first look only, since an id alone does not say whose a Node is."""
+        return {node.provider_id: node for node in self.nodes if node.provider_id}
+
+    @cached_property
+    def unready(self) -> Sequence[Node]:
+        return [node for node in self.nodes if not node.ready]
+
+    @cached_property
+    def cordoned(self) -> Sequence[Node]:
+        return [node for node in self.nodes if node.unschedulable]
+
+    @cached_property
+    def marked(self) -> Sequence[Node]:
+        annotated = (node for node in self.nodes if node.annotations)
+        return [n for n in annotated if not n.annotations.keys() <= {SCALE_DOWN_DISABLED}]
 
     @cached_property
     def _by_key(self) -> Mapping[str, Sequence[Node]]:

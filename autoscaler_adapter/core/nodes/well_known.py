@@ -6,6 +6,7 @@ from autoscaler_adapter.core.model.spec import CPU, MEMORY, PODS, STORAGE
 
 INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 UNINITIALIZED = "node.cloudprovider.kubernetes.io/uninitialized"
+TO_BE_DELETED = "ToBeDeletedByClusterAutoscaler"
 STARTUP = 15 * 60.0  # as long as the autoscaler takes a Node to be starting
 FROM_KUBELET = (CPU, MEMORY, STORAGE, PODS)
 # Not every key under a `topology` domain: those of local volumes name a single Node.
@@ -21,6 +22,14 @@ IGNORED_TAINTS = re.compile(
     | (ignore|startup|status)-taint\.cluster-autoscaler\.kubernetes\.io/.*
     | cloud\.google\.com/impending-node-termination | NodeWithImpairedVolumes
     | ToBeDeletedByClusterAutoscaler | DeletionCandidateOfClusterAutoscaler""",
+    re.VERBOSE,
+)
+# The taints of a Node that is Ready, but still starting or already on its way out.
+NOT_IN_SERVICE = re.compile(
+    r"""node\.kubernetes\.io/(not-ready|unreachable|network-unavailable|out-of-service)
+    | node\.cloudprovider\.kubernetes\.io/(uninitialized|shutdown)
+    | (ignore|startup)-taint\.cluster-autoscaler\.kubernetes\.io/.* | .*/agent-not-ready
+    | ToBeDeletedByClusterAutoscaler""",
     re.VERBOSE,
 )
 

@@ -1,0 +1,210 @@
+"""One pass of the replacement engine: move each replacement on, mark Nodes, and drain.
+
+It awaits nothing but its store and its cluster, so the state machine in the tests runs this code.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Protocol
+
+from autoscaler_adapter.core.model.pool import Decision, Pool
+from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.nodes.node import Node, NodeIndex
+from autoscaler_adapter.core.nodes.pod import Pod
+from autoscaler_adapter.core.nodes.replacement.drain import Drain, Report, drain_of, record_drain
+from autoscaler_adapter.core.nodes.replacement.marks import Marks, marks_due
+from autoscaler_adapter.core.nodes.replacement.situation import Situation, View
+from autoscaler_adapter.core.nodes.replacement.steps import advance
+from autoscaler_adapter.core.sync.clock import Instant
+from autoscaler_adapter.kube.client import KubeError
+from autoscaler_adapter.reconcile.sequence import system_clock
+
+_POLL = 2.0
+_POLL_WHEN_BLOCKED = 5.0
+_DRAINING_PER_PASS = 2.0  # after which the other controllers get their turn
+
+
+class Pools(Protocol):
+    @property
+    def pools(self) -> Mapping[str, Pool]: ...
+
+    async def write(self, pool: str, decision: Decision) -> bool:
+        """False if it was not stored."""
+
+    def require_lease(self) -> None: ...
+
+
+class Cluster(Protocol):
+    """Each request raises `KubeError` if it fails."""
+
+    @property
+    def index(self) -> NodeIndex:
+        """From a watch, which may lag."""
+
+    def now(self) -> float:
+        """The time on the API server's clock."""
+
+    async def probe(self) -> None: ...
+
+    async def read(self, name: str) -> Node | None: ...
+
+    async def mark(self, node: Node, marks: Marks) -> bool:
+        """False if the Node has changed."""
+
+    async def pods_on(self, node: Node) -> Sequence[Pod]: ...
+
+    async def evict(self, pod: Pod) -> str:
+        """Returns why a disruption budget forbids it, if one does."""
+
+
+class Replacer:
+    """Its times are monotonic."""
+
+    def __init__(self, cluster_name: str, clock: Callable[[], Instant] = system_clock) -> None:
+        self._name, self._clock = cluster_name, clock
+        self.due_at = math.inf
+        self.forget()
+
+    def forget(self) -> None:
+        """Start every timer again, since Nodes may have changed while they were not watched."""
+        self._unready_since: dict[str, float] = {}  # by the Node's UID
+        self._cordoned_since: dict[str, float] = {}
+        self._refused: dict[str, tuple[float, KubeError]] = {}
+        self._poll_at: dict[tuple[str, str], float] = {}  # by pool and machine
+
+    @property
+    def error(self) -> KubeError | None:
+        return next((error for _, error in self._refused.values()), None)
+
+    async def run(self, store: Pools, specs: Mapping[str, PoolSpec], cluster: Cluster) -> None:
+        view = self._view(store, cluster)
+        for name, spec in specs.items():
+            pool = store.pools.get(name)
+            if pool and advance(pool, view.at, spec=spec, view=view):
+                await cluster.probe()  # a frozen API server must not pass for a current view
+                await store.write(
+                    name, partial(advance, spec=spec, view=self._view(store, cluster))
+                )
+                view = self._view(store, cluster)
+        await self._mark(store, specs, cluster)
+        await self._drain_all(store, specs, cluster)
+        self.due_at = min(self._wake_times(store, specs), default=math.inf)
+
+    def _view(self, store: Pools, cluster: Cluster) -> View:
+        now, index = self._clock(), cluster.index
+
+        def since(nodes: Iterable[Node], known: Mapping[str, float]) -> dict[str, float]:
+            return {node.uid: known.get(node.uid, now.monotonic) for node in nodes}
+
+        self._unready_since = since(index.unready, self._unready_since)
+        self._cordoned_since = since(index.cordoned, self._cordoned_since)
+        unready, cordoned = (
+            {uid: now.monotonic - first for uid, first in timers.items()}
+            for timers in (self._unready_since, self._cordoned_since)
+        )
+        pools = list(store.pools.values())
+        return View(self._name, index, pools, now.wall, cluster.now(), unready, cordoned)
+
+    async def _mark(self, store: Pools, specs: Mapping[str, PoolSpec], cluster: Cluster) -> None:
+        refused = {}
+        for node, marks in list(marks_due(self._view(store, cluster), specs)):
+            now, last = self._clock().monotonic, self._refused.get(node.uid)
+            if last and now < last[0]:
+                refused[node.uid] = last
+                continue
+            store.require_lease()
+            try:
+                await cluster.mark(node, marks)
+            except KubeError as error:
+                if error.stops_everything:
+                    raise
+                refused[node.uid] = (now + _POLL_WHEN_BLOCKED, error)
+        self._refused = refused
+
+    async def _drain_all(
+        self, store: Pools, specs: Mapping[str, PoolSpec], cluster: Cluster
+    ) -> None:
+        began = self._clock().monotonic
+        waits = {
+            (name, r.drained): _POLL_WHEN_BLOCKED if r.blocked else _POLL
+            for name, pool in store.pools.items()
+            if name in specs and not pool.paused(specs[name])
+            for r in pool.status.replacing.active
+            if pool.machines.wanted(r.drained)
+        }
+        self._poll_at = {key: self._poll_at.get(key, began) for key in waits}
+        for (pool, machine), due_at in sorted(self._poll_at.items(), key=lambda item: item[1]):
+            if due_at > began or self._clock().monotonic - began > _DRAINING_PER_PASS:
+                break
+            await self._drain(store, specs[pool], cluster, machine)
+            self._poll_at[pool, machine] = self._clock().monotonic + waits[pool, machine]
+
+    async def _drain(self, store: Pools, spec: PoolSpec, cluster: Cluster, machine: str) -> None:
+        def current() -> Drain | None:
+            view, pool = self._view(store, cluster), store.pools.get(spec.name)
+            return pool and drain_of(Situation(pool, spec, view, view.at), machine)
+
+        # Taken before the pods are listed, so that the cordon has settled by then.
+        view, drain = self._view(store, cluster), current()
+        if drain is None:
+            return
+        try:
+            report = await _inspect(cluster, drain)
+        except KubeError as error:
+            if error.stops_everything:
+                raise
+            report = Report(drain, trouble=str(error))
+        if report is None:
+            return
+        refusals = {}
+        for pod in drain.to_evict(report.pods or ()):
+            if current() != drain:
+                return
+            store.require_lease()
+            if refusal := await _evict(cluster, pod):
+                refusals[pod.uid] = refusal
+        if refusals or drain.left(report.pods or ()):
+            view = self._view(store, cluster)  # evictions take time, and nothing is deleted now
+        report = Report(drain, report.pods, refusals, report.trouble)
+        await store.write(spec.name, partial(record_drain, spec=spec, view=view, report=report))
+
+    def _wake_times(self, store: Pools, specs: Mapping[str, PoolSpec]) -> Iterable[float]:
+        now = self._clock()
+        yield from self._poll_at.values()
+        yield from (retry_at for retry_at, _ in self._refused.values())
+        for name, spec in specs.items():
+            if not (pool := store.pools.get(name)) or pool.paused(spec):
+                continue
+            status, policy = pool.status.replacing, spec.replace
+            ends = [now.monotonic_at(status.retry.not_before)]
+            if status.active:
+                ends.append(now.monotonic + _POLL)
+            if policy and policy.max_age:
+                ends.append(now.monotonic + policy.max_age / 10)
+            if policy and policy.unready_for:
+                ends += (since + policy.unready_for for since in self._unready_since.values())
+            yield from (end for end in ends if end > now.monotonic)
+
+
+async def _inspect(cluster: Cluster, drain: Drain) -> Report | None:
+    """None if the watch lags: the API server itself must confirm what the drain rests on."""
+    if drain.obstacle:
+        return Report(drain)
+    if drain.node is None:
+        await cluster.probe()
+        return Report(drain, ())
+    pods = await cluster.pods_on(drain.node)
+    for node in filter(None, (drain.node, drain.heir)):
+        if await cluster.read(node.name) != node:
+            return None
+    return Report(drain, pods)
+
+
+async def _evict(cluster: Cluster, pod: Pod) -> str:
+    try:
+        return await cluster.evict(pod)
+    except KubeError as error:
+        if error.stops_everything:
+            raise
+        return str(error)
