@@ -128,7 +128,7 @@ class Nodes:
 
     @property
     def server_time(self) -> float:
-        """Up to a second behind, since it comes from the Date header of the API server's answers."""
+        """Up to a second behind, since it comes from the Date header of the last answer."""
         return time.monotonic() + self._clock_offset
 
     def _note_time(self, response: httpx2.Response) -> None:

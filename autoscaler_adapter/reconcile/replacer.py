@@ -5,10 +5,12 @@ It awaits nothing but its store and its cluster, so the state machine in the tes
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
 from autoscaler_adapter.core.model.pool import Decision, Pool
+from autoscaler_adapter.core.model.schedule import next_edge
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.nodes.node import Node, NodeIndex
 from autoscaler_adapter.core.nodes.pod import Pod
@@ -143,10 +145,9 @@ class Replacer:
     async def _drain(self, store: Pools, spec: PoolSpec, cluster: Cluster, machine: str) -> None:
         def current() -> Drain | None:
             view, pool = self._view(store, cluster), store.pools.get(spec.name)
-            return pool and drain_of(Situation(pool, spec, view, view.at), machine)
+            return drain_of(Situation(pool, spec, view, view.at), machine) if pool else None
 
-        # Taken before the pods are listed, so that the cordon has settled by then.
-        view, drain = self._view(store, cluster), current()
+        before, drain = self._view(store, cluster), current()
         if drain is None:
             return
         try:
@@ -164,9 +165,9 @@ class Replacer:
             store.require_lease()
             if refusal := await _evict(cluster, pod):
                 refusals[pod.uid] = refusal
-        if refusals or drain.left(report.pods or ()):
-            view = self._view(store, cluster)  # evictions take time, and nothing is deleted now
-        report = Report(drain, report.pods, refusals, report.trouble)
+        # The cordon must have settled before the pods were listed.
+        view = replace(self._view(store, cluster), cordoned_for=before.cordoned_for)
+        report = replace(report, refusals=refusals)
         await store.write(spec.name, partial(record_drain, spec=spec, view=view, report=report))
 
     def _wake_times(self, store: Pools, specs: Mapping[str, PoolSpec]) -> Iterable[float]:
@@ -180,6 +181,8 @@ class Replacer:
             ends = [now.monotonic_at(status.retry.not_before)]
             if status.active:
                 ends.append(now.monotonic + _POLL)
+            if policy:
+                ends.append(now.monotonic_at(next_edge(policy.windows, now.wall)))
             if policy and policy.max_age:
                 ends.append(now.monotonic + policy.max_age / 10)
             if policy and policy.unready_for:

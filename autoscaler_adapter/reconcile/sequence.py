@@ -30,6 +30,7 @@ from autoscaler_adapter.core.sync.plan import (
     listing_due_at,
 )
 from autoscaler_adapter.core.sync.review import announce, announce_corruption, review
+from autoscaler_adapter.core.sync.schedules import follow_schedules
 from autoscaler_adapter.drivers import DriverError
 from autoscaler_adapter.store import LeaseLostError
 
@@ -199,6 +200,7 @@ class ReconcileSequence:
         """What follows from a change goes in the same transaction."""
         return await self._store.write(
             *decisions,
+            lambda pool, now: follow_schedules(pool, now, spec=self.spec),
             lambda pool, now: review(
                 pool,
                 now,

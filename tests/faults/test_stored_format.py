@@ -19,6 +19,7 @@ from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.history import Outcome, Touched
 from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Sighting, Token, Tombstone
 from autoscaler_adapter.core.model.pool import Change, Group, GroupWrite, Leaving, PoolStatus
+from autoscaler_adapter.core.model.replacement import Replacement, ReplaceStatus, Step, Trigger
 from autoscaler_adapter.core.model.replica import Replica, RunningCall
 from autoscaler_adapter.core.model.spec import NodeSpec, Taint
 from autoscaler_adapter.core.model.template_status import Described, Learned, TemplateStatus
@@ -117,6 +118,9 @@ LATEST = Stored(
             tokens=(Token("abc123", T + 17, deleted=True),),
             join_failing=True,
             certificate_request="csr-1",
+            launch_hash="v1:before",
+            outdated=True,
+            replace_requested=True,
             sighting=Sighting("cloud://other", T + 7, "node-1", ambiguous=True),
         ),
         *MACHINES[1:],
@@ -131,6 +135,18 @@ LATEST = Stored(
         leaving=Leaving("i-leaving", T + 14, "terminating"),
         orphaned_tokens=(Token("def456", T + 18, deleted=True),),
         template=TEMPLATE,
+        scheduled_min=4,
+        scheduled_by='"0 8 * * *" (UTC)',
+        replacing=ReplaceStatus(
+            active=tuple(
+                Replacement("full", trigger, step, T + 20, T + 21, "new", True, 2, "a pod stays")
+                for trigger, step in zip(Trigger, Step, strict=True)
+            ),
+            retry=Retry(failures=1, failed_at=T + 22, not_before=T + 23),
+            failure="it did not join",
+            launch_hash="v1:now",
+            blocked="no room",
+        ),
     ),
     replica=replace(
         REPLICA,

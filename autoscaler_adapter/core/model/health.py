@@ -34,7 +34,7 @@ def conditions(pool: Pool, spec: PoolSpec | None, now: float) -> list[Condition]
 
 
 def converged(pool: Pool, spec: PoolSpec | None, now: float) -> bool:
-    if spec is None or not pool.status.listed or pool.desired_count < pool.bounds(spec)[0]:
+    if spec is None or not pool.status.listed or pool.desired_count < pool.surged_bounds(spec)[0]:
         return False
     if pool.checksums.ds_checksum != pool.checksums.cs_checksum:
         return False
@@ -51,7 +51,10 @@ def converged(pool: Pool, spec: PoolSpec | None, now: float) -> bool:
 def _replacing(pool: Pool, spec: PoolSpec, now: float) -> bool:
     if pool.paused(spec):
         return False
-    return bool(pool.status.replacing.active) or any(m.replace_requested for m in pool.machines)
+    if pool.status.replacing.active or any(m.replace_requested for m in pool.machines):
+        return True
+    rolls = spec.replace is not None and spec.replace.outdated and spec.replace.in_window(now)
+    return rolls and any(pool.outdated(machine, spec) for machine in pool.machines)
 
 
 def missing_in_bulk(pool: Pool) -> Sequence[Machine]:
@@ -101,7 +104,7 @@ def _of_backend(pool: Pool, spec: PoolSpec, now: float) -> Iterator[Condition]:
         cause = f"{counted(len(missing))} vanished together ({_names(missing)})"
         alive = " while Nodes of theirs are Ready" if any(m.node_ready for m in missing) else ""
         yield Type.MASS_LOSS.because(f"{cause}{alive}, so none is replaced")
-    lowest, retry = pool.bounds(spec)[0], status.raise_to_min
+    lowest, retry = pool.surged_bounds(spec)[0], status.raise_to_min
     if pool.desired_count < lowest and now < retry.not_before:
         cause = f"below {pool.describe_min(spec)} after a failure or a removal"
         wait = retry.not_before - retry.failed_at

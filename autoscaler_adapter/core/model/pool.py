@@ -70,6 +70,7 @@ class PoolStatus:
     orphaned_tokens: tuple[Token, ...] = ()  # of gone machines, until they are deleted
     template: TemplateStatus = field(default_factory=TemplateStatus)
     scheduled_min: int = 0  # of the schedules that are open, so that no read needs the time
+    scheduled_by: str = ""  # the schedule that set it
     replacing: ReplaceStatus = field(default_factory=ReplaceStatus)
 
 
@@ -169,7 +170,9 @@ class Pool:
         lowest = self.bounds(spec)[0]
         if lowest > self._own_min(spec):
             return f"its group's own minimum of {lowest}"
-        return f"its {'scheduled ' if lowest > spec.min else ''}min of {lowest}"
+        if lowest > spec.min:
+            return f"its min of {lowest} by the schedule {self.status.scheduled_by}"
+        return f"its min of {lowest}"
 
     def describe_max(self, spec: PoolSpec) -> str:
         highest = self.bounds(spec)[1]

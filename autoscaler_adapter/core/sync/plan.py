@@ -11,6 +11,7 @@ from autoscaler_adapter.core.model.errors import Fault
 from autoscaler_adapter.core.model.listing import Listed, Listing
 from autoscaler_adapter.core.model.machine import Machine, Phase
 from autoscaler_adapter.core.model.pool import Change, GroupWrite, Pool
+from autoscaler_adapter.core.model.schedule import next_edge
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.sync import group_writes
 from autoscaler_adapter.core.sync.clock import Instant
@@ -140,6 +141,7 @@ def next_wake_at(pool: Pool, spec: PoolSpec, progress: Progress, now: Instant) -
     """When the next backoff or other wait ends."""
     ends = [retry.not_before for retry in progress.retries.values()]
     ends.append(now.monotonic_at(pool.status.raise_to_min.not_before))
+    ends.append(now.monotonic_at(next_edge((s.window for s in spec.schedules), now.wall)))
     if progress.busy:
         ends.append(progress.called_at + _STARVED_AFTER)
     if progress.listing is None:

@@ -152,6 +152,7 @@ _STATUS = Record(
     orphaned_tokens=Field("orphanedTokens", tuple_of(_TOKEN), ()),
     template=TEMPLATE,
     scheduled_min=Field("scheduledMin", INT, 0),
+    scheduled_by=Field("scheduledBy", TEXT, ""),
     replacing=Field("replacing", _REPLACING, _REPLACING.read({})),
 )
 

@@ -142,8 +142,7 @@ class Situation:
 
     @cached_property
     def _in_window(self) -> bool:
-        windows = self.policy.windows
-        return not windows or any(window.is_open(self.now) for window in windows)
+        return self.policy.in_window(self.now)
 
     @cached_property
     def _pools(self) -> list[Pool]:

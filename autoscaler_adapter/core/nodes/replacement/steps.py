@@ -113,9 +113,9 @@ class _Steps:
         if trigger is None:
             return self.discard(r, f"{old.name} is no longer due for replacement")
         # Once pods are moving to it, that is finished first.
-        if trigger is Trigger.OUTDATED and r.step is not Step.DRAINING:
-            if is_outdated(new, self.spec):
-                return self.discard_outdated(r, new)
+        pointless = trigger is Trigger.OUTDATED and is_outdated(new, self.spec)
+        if pointless and r.step is not Step.DRAINING:
+            return self.discard_outdated(r, new)
         return self.with_successor(r, new, node)
 
     def with_successor(self, r: Replacement, new: Machine, old_node: Node | None) -> Replacement:
@@ -132,15 +132,14 @@ class _Steps:
 
     def refill(self, r: Replacement, new: Machine | None) -> Replacement | None:
         """With maxSurge 0, no other machine is drained until a new one has proved Ready."""
-        newer = [m for m in self.pool.machines if m.wanted and m.recorded_at >= r.begun_at]
-        if new and not self.situation.why_unfit(new):
-            return self.refilled(r, new)
         if new:
-            unfit = self.situation.why_unfit(new)
+            if not (unfit := self.situation.why_unfit(new)):
+                return self.refilled(r, new)
             return r if r.step is Step.DISCARDING else self.wait_or_discard(r, new, unfit)
         if r.successor or r.machine:
             return self.without_successor(r)
         # The pool's min or the autoscaler may have filled the place by now.
+        newer = [m for m in self.pool.machines if m.wanted and m.recorded_at >= r.begun_at]
         for machine in newer:
             if not self.situation.why_unfit(machine):
                 return self.refilled(r, machine)
