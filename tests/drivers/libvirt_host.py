@@ -1,7 +1,7 @@
 """A real libvirtd and QEMU, unprivileged, in a sandbox with its own folders and sockets.
 
-It sees neither /dev/kvm nor the machine's cgroups, and its guests end with it. Their firmware
-halts at once, since emulating the real one would double the cost of these tests.
+It sees neither /dev/kvm nor the machine's cgroups, and its guests end with it. Their disks are
+empty, so they never get past the firmware.
 """
 
 import os
@@ -26,8 +26,6 @@ from tests.support.tools import tool
 IMAGE = "base.qcow2"
 IMAGE_SIZE = 16 * 2**20
 _PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
-_BIOS = Path("/usr/share/seabios/bios-256k.bin")
-_HALT = b"\xf4"
 _PACKAGES = {
     "virsh": "libvirt-clients",
     "libvirtd": "libvirt-daemon",
@@ -76,7 +74,6 @@ class LibvirtHost:
         for name, text in files.items():
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / name).write_text(text)
-        (self.folder / "bios").write_bytes(_HALT * 2**18)
 
     def _sandbox(self):
         command = [*sandbox(), "--uid", "1000", "--gid", "1000"]
@@ -87,8 +84,6 @@ class LibvirtHost:
         command += mounts("--bind", [self.shared])
         # Probing QEMU takes seconds, so the hosts share the result.
         command += ["--bind", self.shared, self.folder / ".cache/libvirt/qemu/capabilities"]
-        if _BIOS.exists():
-            command += ["--ro-bind", self.folder / "bios", _BIOS]
         if unused := which("qemu-system-i386"):
             command += ["--ro-bind", os.devnull, unused]
         env = {"PATH": _PATH, "HOME": self.folder, "XDG_RUNTIME_DIR": self.folder / "run"}

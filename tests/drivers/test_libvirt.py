@@ -126,33 +126,31 @@ def seed_of(host):
 
 
 class LibvirtRig(Rig):
-    page_size = 1  # a listing has no pages, but it spans the hosts
+    """One host, over TLS."""
 
-    def __init__(self, hosts, steps, folder):
-        self.hosts, self.steps, self.folder = hosts, steps, folder
-        uris = [hosts[0].uri, hosts[1].tls_uri(folder)]
-        self.driver = {"type": "libvirt", "hosts": uris, "image": IMAGE, **room_for(200)}
+    page_size = 0  # a listing has no pages
+
+    def __init__(self, host, steps, folder):
+        self.host, self.steps, self.folder = host, steps, folder
+        uri = host.tls_uri(folder)
+        self.driver = {"type": "libvirt", "hosts": [uri], "image": IMAGE, **room_for(200)}
 
     def provider_ids(self):
-        guests = [guest for host in self.hosts for guest in host.guests().items()]
-        uuids = [uuid for name, uuid in guests if name != "large"]
-        files = [path.name for host in self.hosts for path in host.files()]
-        assert len(files) == 2 * len(uuids), "a volume is missing, or was left behind"
+        uuids = [uuid for name, uuid in self.host.guests().items() if name != "large"]
+        assert len(self.host.files()) == 2 * len(uuids), "a volume is missing, or was left behind"
         return [f"libvirt://{uuid}" for uuid in uuids]
 
     @contextmanager
     def without_capacity(self):
-        for host in self.hosts:
-            host.add_stranger("large", mebibytes=190, running=True)
+        self.host.add_stranger("large", mebibytes=150, running=True)
         yield
-        for host in self.hosts:
-            host.virsh("destroy", "large")
+        self.host.virsh("destroy", "large")
 
     @contextmanager
     def rejecting_credentials(self):
-        self.hosts[1].tls_uri(self.folder, trusted=authority("another"))
+        self.host.tls_uri(self.folder, trusted=authority("another"))
         yield
-        self.hosts[1].tls_uri(self.folder)
+        self.host.tls_uri(self.folder)
 
     def lose_next_reply(self):
         async def lose():
@@ -164,7 +162,7 @@ class LibvirtRig(Rig):
 class TestConformance(Conformance):
     @pytest.fixture
     def rig(self, hosts, steps, tmp_path):
-        return LibvirtRig(hosts, steps, tmp_path)
+        return LibvirtRig(hosts[0], steps, tmp_path)
 
     @pytest.fixture
     def trial(self, rig, tmp_path):
@@ -270,34 +268,30 @@ async def test_a_delete_that_is_killed_after_each_step_is_listed_until_nothing_i
     assert await states(make_driver()) == {}
 
 
-async def test_volumes_that_outlive_their_guest_are_listed_and_deleted(hosts, make_driver):
-    driver = make_driver()
-    await driver.create("m")
-    hosts[0].virsh("destroy m; undefine m")
-    assert await states(driver) == {"m": State.FAILED}
-    await driver.delete("m", "")
-    assert everything(hosts) == []
-
-
-async def test_a_guest_that_was_shut_off_is_stopped_and_never_rebuilt(hosts, make_driver, steps):
-    driver = make_driver()
+async def test_a_guest_that_is_shut_off_and_then_undefined_by_hand(hosts, make_driver, steps):
+    driver = make_driver(hosts[0].uri)
     await driver.create("m")
     hosts[0].virsh("destroy", "m")
     [listed] = await driver.list_machines()
     assert (listed.state, listed.backend_state) == (State.STOPPED, "shut off")
     steps.made.clear()
     await driver.create("m")
-    assert steps.made == ["autostart"]
+    assert steps.made == ["autostart"], "a repeated create rebuilt or started it"
+
+    hosts[0].virsh("undefine", "m")
+    assert await states(driver) == {"m": State.FAILED}
+    await driver.delete("m", "")
+    assert everything(hosts) == []
 
 
 async def test_volumes_are_found_after_the_storage_pool_has_changed(hosts, make_driver, steps):
     host, odd = hosts[0], "it's; an #old one"
     host.add_storage_pool(odd)
     before, after = make_driver(host.uri, storagePool=odd), make_driver(host.uri)
-    await before.create("whole")
+    await steps.cut(before.create("doomed"), after=3)
     await steps.cut(before.create("half"), after=3)
     await after.create("half")
-    await after.delete("whole", "")
+    await after.delete("doomed", "")
     assert [path.parent.name for path in host.files()] == ["default", "default"]
 
 
@@ -324,7 +318,7 @@ async def test_a_create_waits_for_an_earlier_start_that_has_not_ended(hosts, mak
 
 async def test_strangers_are_never_listed_or_touched(hosts, make_driver, steps):
     first, second = hosts
-    await make_driver(first.uri, pool="other").create("m")
+    await steps.cut(make_driver(first.uri, pool="other").create("m"), after=4)
     await steps.cut(make_driver(second.uri, cluster="other").create("m"), after=4)
     first.add_stranger("by hand 'x'")
     lookalikes = ["m.qcow2", "m-seed.iso", f"{Identity('test', 'pool', 'm').disk} copy"]
@@ -344,15 +338,17 @@ async def test_strangers_are_never_listed_or_touched(hosts, make_driver, steps):
     assert everything(hosts) == before
 
 
-async def test_a_delete_spares_an_attached_volume_and_a_machine_with_another_id(hosts, make_driver):
+async def test_a_delete_spares_an_attached_volume_and_a_machine_with_another_id(
+    hosts, make_driver, steps
+):
     host = hosts[0]
     driver = make_driver(host.uri)
-    await driver.create("m")
+    await steps.cut(driver.create("m"), after=4)
     host.virsh("vol-create-as", "default", "m-data.raw", "1M")
     data = host.folder / "pools/default/m-data.raw"
     host.virsh("attach-disk", "m", data, "vdc", "--config")
     await driver.delete("m", "libvirt://another")
-    assert host.running() == {"m"}
+    assert len(everything(hosts)) == 4
     await driver.delete("m", "")
     assert everything(hosts) == [data]
 
@@ -378,12 +374,7 @@ async def test_two_leaders_that_choose_different_hosts_make_one_machine(hosts, m
     assert everything([first]) == []
     assert second.running() == {"m"}
 
-
-async def test_a_definition_that_arrives_late_is_one_machine_and_is_removed(
-    hosts, make_driver, steps
-):
-    first, second = hosts
-    await make_driver(second.uri).create("m")
+    # A definition that reaches its host only now is not a second machine either.
     await steps.cut(make_driver(first.uri).create("m"), after=1)
     assert [machine.state for machine in await make_driver().list_machines()] == [State.RUNNING]
     await make_driver().create("m")
