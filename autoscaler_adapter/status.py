@@ -101,6 +101,12 @@ class PoolSummary:
         unlisted = sum(not m.listed or m.missing_since is not None for m in machines.unsettled)
         return round(self.price[0] * (len(machines) - unlisted), 9) if self.price else None
 
+    @property
+    def replacing(self) -> bool:
+        """Whether a replacement is under way, or an operator has asked for one."""
+        requested = (machine.replace_requested for machine in self.pool.machines)
+        return bool(self.pool.status.replacing.active) or any(requested)
+
     def machines(self) -> list[Machine]:
         return sorted(self.pool.machines, key=lambda machine: (machine.recorded_at, machine.name))
 

@@ -94,7 +94,11 @@ def values_schema() -> Schema:
         commonLabels=_ref("texts"),
         **_EVERY_POD,
         adapter=_section(
-            "replicas", replicas=_COUNT, serviceAccountAnnotations=_ref("texts"), **_COMPONENT
+            "replicas",
+            replicas=_COUNT,
+            allowEvictions=_SWITCH,
+            serviceAccountAnnotations=_ref("texts"),
+            **_COMPONENT,
         ),
         autoscaler=_section(
             "enabled replicas image args",

@@ -40,6 +40,8 @@ class Inspection:
         self._stopwatch = stopwatch
         self._slots = asyncio.Semaphore(_REQUESTS_AT_ONCE)
         self._unavailable = False
+        self.denied_for_replacing: Sequence[rbac.Permission] = ()
+        """Whether that matters may depend on the records, which are read meanwhile."""
 
     async def run(
         self, config: KubernetesConfig
@@ -141,11 +143,13 @@ class Inspection:
             self._report.add(rbac.of_denied(pod, await self._denied(_REVIEWS, reviews)))
 
     async def _own_rights(self) -> None:
-        if not self._joins:
-            return
-        reviews = {needed: rbac.own_review(needed) for needed in rbac.FOR_JOINING}
-        with self._attempt("kubernetes", "the rights for join"), explained("review its own rights"):
-            self._report.add(rbac.of_denied_joining(await self._denied(_OWN_REVIEWS, reviews)))
+        async def denied(permissions: Sequence[rbac.Permission]) -> list[rbac.Permission]:
+            return await self._denied(_OWN_REVIEWS, {p: rbac.own_review(p) for p in permissions})
+
+        with self._attempt("kubernetes", "the adapter's rights"), explained("review its rights"):
+            self.denied_for_replacing = await denied(rbac.FOR_REPLACING)
+            if self._joins:
+                self._report.add(rbac.of_denied_joining(await denied(rbac.FOR_JOINING)))
 
     async def _denied(
         self, path: str, reviews: Mapping[rbac.Permission, Json]

@@ -35,12 +35,13 @@ def of_pool(stored: PoolSummary, fresh: PoolSummary) -> Iterator[Finding]:
 def _at_max(pool: Pool, spec: PoolSpec) -> Iterator[Finding]:
     lowest, highest = pool.bounds(spec)
     fixed_on_purpose = lowest == highest >= spec.max
-    if pool.desired_count < highest or fixed_on_purpose:
+    size = pool.desired_count - pool.surge()
+    if size < highest or fixed_on_purpose:
         return
     sources = ["max in the config"] if spec.max == highest else []
     if pool.status.group and pool.status.group.max <= highest:
         sources.append("the group's own maximum")
-    message = f"it has {pool.desired_count} of at most {highest} ({sources[0]}), so it cannot grow"
+    message = f"it has {size} of at most {highest} ({sources[0]}), so it cannot grow"
     hint = f"if pods are pending, raise {' and '.join(sources)}"
     yield Check.AT_MAX.found(f"pool/{pool.name}", message, hint)
 

@@ -1,4 +1,4 @@
-"""The rights that the autoscaler needs, by its version and flags, and the adapter, for `join`."""
+"""The rights that the autoscaler needs, by its version and flags, and those of the adapter."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -43,6 +43,12 @@ FOR_JOINING = (
     Permission("create", "", "secrets", namespace="kube-system"),
     Permission("delete", "", "secrets", namespace="kube-system"),
     _LIST_REQUESTS,
+)
+FOR_REPLACING = (
+    Permission("get", "", "nodes"),
+    Permission("patch", "", "nodes"),
+    Permission("list", "", "pods"),
+    Permission("create", "", "pods", "eviction"),
 )
 
 
@@ -102,6 +108,16 @@ def of_denied_joining(denied: Sequence[Permission]) -> Iterator[Finding]:
             f"the adapter may not: {_listed([_LIST_REQUESTS])}",
             "grant that, and NotRegistered will say when a machine is waiting for its certificate",
             Severity.NOTE,
+        )
+
+
+def of_denied_replacing(denied: Sequence[Permission]) -> Iterator[Finding]:
+    if denied:
+        yield Check.ADAPTER_FORBIDDEN.found(
+            "kubernetes",
+            f"a replacement drains a Node, but the adapter may not: {_listed(denied)}",
+            "grant that in a ClusterRole; the chart does so when a pool in its values has "
+            "replace, or with adapter.allowEvictions",
         )
 
 

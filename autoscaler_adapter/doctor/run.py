@@ -14,7 +14,7 @@ from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault,
 from autoscaler_adapter.core.model.listing import Listing
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.nodes.description import Answer
-from autoscaler_adapter.doctor import descriptions, pools, replicas, templates
+from autoscaler_adapter.doctor import descriptions, pools, rbac, replicas, templates
 from autoscaler_adapter.doctor.autoscaler import Autoscaler
 from autoscaler_adapter.doctor.dry_run import dry_run
 from autoscaler_adapter.doctor.findings import Check, Report, not_checked, of_condition
@@ -46,6 +46,7 @@ class _Checkup:
         self._answers: dict[str, Answer] = {}
         self._nodes: Sequence[templates.RealNode] = ()
         self._autoscalers: Sequence[Autoscaler] = ()
+        self._denied_for_replacing: Sequence[rbac.Permission] = ()
 
     async def run(self) -> Report:
         if self._invalid:
@@ -157,6 +158,7 @@ class _Checkup:
 
                 inspection = Inspection(config.specs, report, self._stopwatch)
                 self._nodes, self._autoscalers = await inspection.run(config.kubernetes)
+                self._denied_for_replacing = inspection.denied_for_replacing
         elif config.document.child("kubernetes"):
             report.add([not_checked("kubernetes", "the key `kubernetes`", *_UNRESOLVED)])
         else:
@@ -202,6 +204,10 @@ class _Checkup:
                 report.add(pools.of_pool(stored, fresh))
             latest.append(fresh)
         with report.checking("kubernetes"):
+            if any(
+                summary.spec and (summary.spec.replace or summary.replacing) for summary in latest
+            ):
+                report.add(rbac.of_denied_replacing(self._denied_for_replacing))
             check_nodes(
                 report,
                 latest,

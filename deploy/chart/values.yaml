@@ -34,6 +34,7 @@ securityContext: {}  # likewise, for each container
 
 adapter:
   replicas: 2
+  allowEvictions: false  # for the command `replace`, where no pool has that key
   env: []
   envFrom: []
   volumes: []

@@ -140,6 +140,28 @@ def test_the_rights_for_tokens_follow_the_defaults(defaults, pools, joins):
     assert {key: passed_on[key] for key in config} == config
 
 
+@pytest.mark.parametrize(
+    ("adapter", "defaults", "pools", "drains"),
+    [
+        ({}, {}, [{}], False),
+        ({"allowEvictions": True}, {}, [{}], True),
+        ({"allowEvictions": False}, {}, [{}, {"replace": {"outdated": True}}], True),
+        ({}, {}, [{"replace": {}}], True),
+        ({}, {"replace": {"maxAge": "30d"}}, [{}], True),
+        ({}, {"replace": {"maxAge": "30d"}}, [{"replace": None}], False),
+    ],
+)
+def test_the_rights_to_drain_are_granted_only_when_wanted(adapter, defaults, pools, drains):
+    defaults = {"max": 5, "driver": {"type": "exec", "command": ["true"]}, **defaults}
+    pools = [{"name": f"pool-{n}", **pool} for n, pool in enumerate(pools)]
+    config = {"cluster": "prod", "defaults": defaults, "pools": pools}
+
+    manifests = render({**OWN_SECRETS, "adapter": adapter, "config": config})
+
+    on_pods = {right for right in rights(manifests, "ClusterRole", "") if "pods" in right[0]}
+    assert on_pods == ({("pods", "list"), ("pods/eviction", "create")} if drains else set())
+
+
 @pytest.mark.parametrize(("version", "confined"), [("1.29.9", False), ("v1.30.0-gke.1", True)])
 def test_the_policy_is_left_out_where_the_cluster_would_refuse_it(version, confined):
     kinds = {manifest["kind"] for manifest in render(CUSTOM, kube_version=version)}

@@ -265,7 +265,7 @@ def test_doctor_finds_the_charts_rights_enough_for_join_and_names_those_that_are
         replica = Adapter(tmp_path, {"general": pool}, kubernetes=access)
         with contextlib.closing(replica):
             findings = json.loads(replica.cli("doctor", "-o", "json").stdout)["findings"]
-        assert not any("rights for join" in finding["message"] for finding in findings)
+        assert not any("the adapter's rights" in finding["message"] for finding in findings)
         return {f["severity"]: f["message"] for f in findings if f["check"] == "AdapterForbidden"}
 
     assert forbidden("joining") == {}
@@ -276,3 +276,20 @@ def test_doctor_finds_the_charts_rights_enough_for_join_and_names_those_that_are
     missing = forbidden("dry")
     assert missing["problem"].endswith("may not: create, delete secrets in kube-system")
     assert "list certificatesigningrequests" in missing["note"]
+
+
+def test_doctor_names_the_rights_to_drain_until_the_chart_grants_them(cluster, tmp_path):
+    cluster.request("POST", "/api/v1/namespaces", {"metadata": {"name": "draining"}})
+
+    def forbidden(pool, *, allowed):
+        values = {**OWN_SECRETS, "adapter": {"allowEvictions": allowed}}
+        install(cluster, values, namespace="draining")
+        access = {"kubeconfig": str(cluster.kubeconfig_for("draining", RELEASE))}
+        with contextlib.closing(Adapter(tmp_path, {"general": pool}, kubernetes=access)) as replica:
+            findings = json.loads(replica.cli("doctor", "-o", "json").stdout)["findings"]
+        return [f["message"] for f in findings if f["check"] == "AdapterForbidden"]
+
+    assert forbidden({}, allowed=False) == []
+    [missing] = forbidden({"replace": {"outdated": True}}, allowed=False)
+    assert missing.endswith("may not: list pods; create pods/eviction")
+    assert forbidden({"replace": {"outdated": True}}, allowed=True) == []

@@ -15,6 +15,12 @@
 {{- range include "adapter.pools" . | fromJsonArray }}{{ if .join }}yes{{ end }}{{ end -}}
 {{- end }}
 
+{{/* Not empty if the adapter may drain Nodes. An empty `replace` counts, as it does for the adapter. */}}
+{{- define "adapter.drains" -}}
+{{- if .Values.adapter.allowEvictions }}yes{{ end -}}
+{{- range include "adapter.pools" . | fromJsonArray }}{{ if kindIs "map" .replace }}yes{{ end }}{{ end -}}
+{{- end }}
+
 {{/* The adapter's config file. */}}
 {{- define "adapter.config" -}}
 {{- $config := deepCopy .Values.config -}}

@@ -10,6 +10,15 @@ cluster:
     resources: [certificatesigningrequests]
     verbs: [list]
   {{- end }}
+  {{- if include "adapter.drains" . }}
+  # To drain the Node of a machine that is replaced.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  {{- end }}
   # The rest is for `doctor`: the autoscaler's rights, its restarts and its status.
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]
