@@ -24,6 +24,7 @@ from autoscaler_adapter.core.nodes.learning import early_labels, learn, track_se
 from autoscaler_adapter.core.nodes.node import Node
 from autoscaler_adapter.core.nodes.well_known import STARTUP, UNINITIALIZED
 from autoscaler_adapter.store.schema.pool import pool_document, read_pool
+from autoscaler_adapter.util.quantity import parse_quantity
 from tests.support.story import Story
 
 ZONE, TYPE = "topology.kubernetes.io/zone", "node.kubernetes.io/instance-type"
@@ -137,6 +138,34 @@ def test_an_advertised_size_is_estimated_low(node, allocatable):
     scene.describe(cpu=2, **node)
     assert allocatable.items() <= scene.template.allocatable.items()
     assert (scene.template.capacity["memory"], scene.memory[1]) == (node["memory"], "estimated")
+
+
+@pytest.mark.parametrize(
+    ("advertised", "capacity", "allocatable"),
+    [
+        (("2Gi", "10Gi"), ("2027260Ki", "10173544Ki"), ("1924860Ki", "9375938135")),
+        (("4Gi", "20Gi"), ("4022008Ki", "20493344Ki"), ("3919608Ki", "18886665800")),
+    ],
+)
+def test_against_what_real_kubelets_reported(advertised, capacity, allocatable):
+    """Kubelet 1.34 with kubeadm's defaults, on Debian 12 guests of the advertised sizes."""
+    names = "memory", "ephemeral-storage"
+    has, usable = (dict(zip(names, each, strict=True)) for each in (capacity, allocatable))
+
+    def shares(scene):
+        ours = scene.template.allocatable
+        return [parse_quantity(ours[name]) / parse_quantity(usable[name]) for name in names]
+
+    reserved = {"memory": "100Mi", "ephemeralStorage": parse_quantity(capacity[1]) // 10}
+    typed = Scene(cpu=2, memory=capacity[0], ephemeralStorage=capacity[1], reserved=reserved)
+    assert shares(typed) == [1, pytest.approx(1)]
+
+    scene = Scene()
+    scene.describe(cpu=2, memory=advertised[0], ephemeralStorage=advertised[1])
+    assert all(0.89 < share < 1 for share in shares(scene))
+    labels = LINUX | {f"beta.{key}": value for key, value in LINUX.items()}
+    scene.watch(scene.node(labels, has=has, usable=usable))
+    assert (shares(scene), scene.template.labels) == ([1, 1], labels)
 
 
 def test_a_typed_arch_or_gpu_type_wins_over_a_described_label():
