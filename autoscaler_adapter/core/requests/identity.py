@@ -45,6 +45,8 @@ class Identity:
     """The Node may be another machine's, so none may be deleted or patched for it."""
     quarantined: bool = False
     """The id has just changed hands, and nothing but the id says which holder is meant."""
+    namesakes: Sequence[tuple[Pool, Machine]] = ()
+    """Machines that have the Node's name, and no id while another's record still holds it."""
 
 
 def identify(pools: Collection[Pool], node: NodeRef, now: float) -> Identity:
@@ -81,6 +83,7 @@ def _by_id(
     if own_name and not former and (machine.inherited_at is None or machine.former_names):
         return Identity(holder, by_id=True)
 
+    fitting = []
     if own_name or not node.named or name == machine.joined_as:
         doubt = False
     elif past := [(p, t) for p, t in _gone_by_name(pools, name, now) if _had(t, node.provider_id)]:
@@ -91,17 +94,19 @@ def _by_id(
             return Identity(holder, by_id=True, gone=(gone_from, tombstone))
         doubt = True
     else:
+        fitting = [(p, m) for p in pools for m in p.machines.with_node_name(name)]
         doubt = (
             former
             or bool(machine.joined_as)
-            or any(p.machines.with_node_name(name) for p in pools)
+            or bool(fitting)
             or any(is_generated(name, p.name) for p in pools if not p.status.group)
         )
     changed_hands = [machine.inherited_at] + [
         t.at for p, t in _gone_by_id(pools, node.provider_id, now) if p is not pool
     ]
     recently = any(at is not None and now - at < ID_QUARANTINE for at in changed_hands)
-    return Identity(holder, by_id=True, doubt=doubt, quarantined=recently)
+    namesakes = [(p, m) for p, m in fitting if not m.provider_id]
+    return Identity(holder, by_id=True, doubt=doubt, quarantined=recently, namesakes=namesakes)
 
 
 def _by_name(pools: Collection[Pool], node: NodeRef, now: float) -> Identity:

@@ -16,7 +16,7 @@ def pools_to_update(identity: Identity, node: NodeRef, now: float, ready: bool =
     """The pools in which `record_node` would change something."""
     return {
         pool.name
-        for pool, machine in identity.machines
+        for pool, machine in (*identity.machines, *identity.namesakes)
         if not pool.corruption and _after_seeing(machine, identity, node, now, ready) != machine
     }
 
@@ -26,7 +26,7 @@ def record_node(
 ) -> Change | None:
     """`ready` is whether the Node is known to be Ready."""
     builder = ChangeBuilder(pool, now)
-    for holder, seen in identity.machines:
+    for holder, seen in (*identity.machines, *identity.namesakes):
         machine = pool.machines.by_name.get(seen.name)
         if machine and holder.name == pool.name and not pool.corruption:
             what = f"the Node {node.name} has the providerID {node.provider_id!r}"
@@ -41,9 +41,10 @@ def _after_seeing(
         return machine
     # A Node that is still Ready this long after its id changed hands has a live kubelet.
     proven = ready and now - (machine.inherited_at or machine.recorded_at) >= ID_QUARANTINE
+    holder = machine.provider_id == node.provider_id
     if identity.by_id and identity.gone:
         seen = _unsighted(machine, node)
-    elif identity.by_id and (not identity.doubt or (proven and not machine.joined_as)):
+    elif identity.by_id and (not identity.doubt or (holder and proven and not machine.joined_as)):
         seen = _joined(_unsighted(machine, node), node)
     else:
         ambiguous = identity.doubt and (identity.by_id or len(identity.machines) > 1)
