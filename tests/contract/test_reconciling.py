@@ -140,7 +140,7 @@ def test_sigterm_ends_calls_in_flight_frees_the_lease_and_exits_0(make_adapter, 
     adapter.start().wait_running("general", 1)
 
 
-def test_a_standalone_mongod_is_refused_with_the_cure(make_adapter, tmp_path):
+def test_a_standalone_mongod_is_refused_with_a_hint(make_adapter, tmp_path):
     mongod = Member(tmp_path, "standalone")
     mongod.command = [a for a in mongod.command if not str(a).startswith(("--repl", "--oplog"))]
     try:
@@ -155,7 +155,7 @@ def test_a_standalone_mongod_is_refused_with_the_cure(make_adapter, tmp_path):
     assert "Traceback" not in result.stderr
 
 
-def test_a_port_in_use_is_refused_with_the_cure(make_adapter, adapter):
+def test_a_port_in_use_is_refused_with_a_hint(make_adapter, adapter):
     result = make_adapter(start=False, grpc={"address": adapter.address}).cli("serve")
     assert result.returncode == 1
     assert "change grpc.address" in result.stderr

@@ -39,7 +39,7 @@ def shell(script):
     return {"type": "exec", "command": ["sh", "-c", script]}
 
 
-def test_a_pool_of_10000_machines_is_taken_in_served_and_shrunk(make_adapter, tmp_path):
+def test_a_pool_of_10000_machines_is_adopted_served_and_shrunk(make_adapter, tmp_path):
     (tmp_path / "listing").write_text(listing(9_999, 128, 253))
     pool = {"max": 10_000, "driver": shell("test $0 != list || cat listing")}
     adapter = make_adapter({"big": pool}, reconcile={"interval": "1m", "leaseDuration": "1m"})

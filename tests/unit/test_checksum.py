@@ -9,12 +9,12 @@ from autoscaler_adapter.core.model.machine import Machine, Phase
 EMPTY = "v1:" + hashlib.sha256(b'{"count":0,"machines":[]}').hexdigest()
 
 
-def roster(**phases):
+def index_of(**phases):
     return MachineIndex().changed([Machine(name, Phase(p), 0, 0) for name, p in phases.items()])
 
 
 def test_checksums_have_their_published_values():
-    checksums = roster(b="running", a="requested", c="deleting").checksums
+    checksums = index_of(b="running", a="requested", c="deleting").checksums
     assert checksums.desired_count == 2
     assert (
         checksums.ds_checksum
@@ -25,19 +25,19 @@ def test_checksums_have_their_published_values():
         == "v1:d58c8ae4e5a7e166ce8b716c7cc2fa65befdd11f0c95ec3b3cc8a461e2818f66"
     )
     assert checksums.digest == "v1:bb5d09f2f739361d7cdbaa4e469880bac491598db5f1b9412b7772fbfd3bf362"
-    assert roster().checksums.ds_checksum == roster().checksums.cs_checksum == EMPTY
+    assert index_of().checksums.ds_checksum == index_of().checksums.cs_checksum == EMPTY
 
 
 @given(st.dictionaries(st.sampled_from("abcdef"), st.sampled_from(Phase)))
 def test_the_two_are_equal_exactly_when_every_machine_runs(phases):
-    checksums = roster(**phases).checksums
+    checksums = index_of(**phases).checksums
     assert (checksums.ds_checksum == checksums.cs_checksum) == (
         set(phases.values()) <= {Phase.RUNNING}
     )
 
 
 def test_the_digest_sees_what_the_checksums_do_not():
-    creating, failed = roster(a="creating").checksums, roster(a="failed").checksums
+    creating, failed = index_of(a="creating").checksums, index_of(a="failed").checksums
     assert (creating.ds_checksum, creating.cs_checksum) == (failed.ds_checksum, failed.cs_checksum)
     assert creating.digest != failed.digest
 
@@ -52,7 +52,7 @@ machines = st.builds(
 
 
 @given(st.lists(st.tuples(st.lists(machines, unique_by=lambda m: m.name), st.lists(names))))
-def test_a_roster_built_in_steps_equals_one_built_at_once(steps):
+def test_an_index_built_in_steps_equals_one_built_at_once(steps):
     stepped = MachineIndex()
     for put, drop in steps:
         stepped = stepped.changed(put, drop)
