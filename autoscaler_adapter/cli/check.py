@@ -1,5 +1,6 @@
 """`check`: the config as `serve` would understand it."""
 
+import time
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -34,6 +35,7 @@ def check(
     """Validate the config, print it resolved, and warn of likely mistakes."""
     import yaml
 
+    from autoscaler_adapter.cli.upcoming import upcoming_json, upcoming_lines
     from autoscaler_adapter.config import load
     from autoscaler_adapter.config.display import resolved
     from autoscaler_adapter.config.join_check import require_ca_files
@@ -53,7 +55,9 @@ def check(
     user_data = None if pool is None else _user_data(config, pool, redacted(understood))
     if output is Format.JSON:
         asked_for = {"userData": user_data} if user_data else {}
-        show_json({"config": understood, "warnings": warnings} | asked_for)
+        upcoming = upcoming_json(config.specs.values(), time.time())
+        times = {"upcoming": upcoming} if upcoming else {}
+        show_json({"config": understood, "warnings": warnings} | times | asked_for)
         return
     print(user_data or yaml.safe_dump(redacted(understood), sort_keys=False), end="", flush=True)
     if user_data:
@@ -61,6 +65,8 @@ def check(
             "note: the name, the token and the cluster's version are made up, "
             "and so is the CA's hash unless join.caFile is set"
         )
+    for line in upcoming_lines(config.specs.values(), time.time()):
+        tell(line)
     for warning in warnings:
         tell(f"warning: {warning}")
     pools = counted(len(config.specs), "pool")

@@ -1,6 +1,7 @@
 """A pool's `schedules` key, and the windows that `replace` shares with it."""
 
 import math
+from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import cache
 from importlib.resources import files
@@ -11,8 +12,10 @@ from cronsim import CronSimError
 from pydantic import AfterValidator, Field
 
 from autoscaler_adapter.config.fields import Duration, Settings
+from autoscaler_adapter.config.problems import KeyPath
 from autoscaler_adapter.core.model.limits import MAX_POOL_SIZE
 from autoscaler_adapter.core.model.schedule import Schedule, Window
+from autoscaler_adapter.core.model.spec import PoolSpec
 
 MAX_WINDOWS = 50
 _LONGEST_CRON = 500
@@ -41,7 +44,7 @@ def _cron(text: str) -> str:
         if not _fires(" ".join(field if i == index else "*" for i, field in enumerate(fields))):
             raise ValueError(
                 f"the {name} in {text!r} is not valid; "
-                f"write * or {values}, with ranges that go upwards, such as {example}"
+                f"write *, or {values}, with ranges that go upwards, such as {example}"
             )
     raise ValueError(f"{text!r} never fires, as no such date exists; correct its day or month")
 
@@ -69,9 +72,8 @@ def _time_zone(name: str) -> str:
         for spelling in (zone, zone.rpartition("/")[2])
         if not zone.startswith(("Etc/", "GMT"))  # whose signs are the reverse of the usual
     }
-    # An abbreviation or an offset resembles the names of unrelated zones.
-    cutoff = 0.8 if "/" in name else 0.9
-    nearest = get_close_matches(name[:100].lower().replace(" ", "_"), spellings, 1, cutoff)
+    # Only for a typo: CEST resembles EST, and Europe/Munich Europe/Zurich.
+    nearest = get_close_matches(name[:100].lower().replace(" ", "_"), spellings, 1, 0.9)
     hint = "write its IANA name, such as Europe/Berlin or America/New_York"
     if nearest:
         hint = f"did you mean {spellings[nearest[0]]}?"
@@ -96,3 +98,11 @@ class ScheduleConfig(WindowConfig):
 
     def spec(self) -> Schedule:
         return Schedule(self.window(), self.min)
+
+
+def windows_of(spec: PoolSpec) -> Iterator[tuple[KeyPath, Window]]:
+    """Those of its schedules and its `replace`, each with its keys under the pool."""
+    for index, schedule in enumerate(spec.schedules):
+        yield ("schedules", index), schedule.window
+    for index, window in enumerate(spec.replace.windows if spec.replace else ()):
+        yield ("replace", "windows", index), window

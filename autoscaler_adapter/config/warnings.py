@@ -10,6 +10,7 @@ from autoscaler_adapter.config.loader import Config
 from autoscaler_adapter.config.origins import at_origins
 from autoscaler_adapter.config.problems import KeyPath, Problem
 from autoscaler_adapter.config.references import Resolver, variables_in
+from autoscaler_adapter.config.schedule_warnings import schedule_warnings
 from autoscaler_adapter.core.model.spec import Options, PoolSpec
 from autoscaler_adapter.core.nodes.join import split_labels
 from autoscaler_adapter.util.duration import format_duration
@@ -63,6 +64,8 @@ def _of_pools(config: Config) -> Iterator[_Warning]:
         yield from _of_timeouts(spec, (*pool, "timeouts", "create"))
         yield from _of_scripts(*config.document.locate((*pool, "driver")))
         yield from _of_join(config, spec, pool)
+        for keys, cause, hint in schedule_warnings(spec):
+            yield (*pool, *keys), cause, hint
 
 
 def _of_gpu(config: Config, spec: PoolSpec, keys: KeyPath) -> Iterator[_Warning]:

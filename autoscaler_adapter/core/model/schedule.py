@@ -28,11 +28,9 @@ class Window:
     def is_open(self, now: float) -> bool:
         return self.next_start(now - self.duration) <= now
 
-    def periods(self, now: float) -> Iterator[tuple[float, float]]:
-        """The start and end of each period that has not ended. They may overlap."""
-        start = now - self.duration
-        while (start := self.next_start(start)) < math.inf:
-            yield start, start + self.duration
+    def starts(self, after: float) -> Iterator[float]:
+        while (after := self.next_start(after)) < math.inf:
+            yield after
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,12 @@ from autoscaler_adapter.core.requests.identity import (
     NodeRef,
     identify,
 )
-from autoscaler_adapter.core.requests.scaling import below_min, describe_size, require_scalable
+from autoscaler_adapter.core.requests.scaling import (
+    below_min,
+    describe_size,
+    how_to_lower_min,
+    require_scalable,
+)
 from autoscaler_adapter.core.requests.sightings import SIGHTING_LASTS
 from autoscaler_adapter.util.text import some
 
@@ -58,7 +63,8 @@ def delete_nodes(
     if drained and below_min(pool, spec, without=chosen):
         left, below = describe_size(pool, without=chosen), pool.describe_min(spec)
         cause = f"pool {pool.name} would be left with {left}, below {below}"
-        raise RefusedError(Code.FAILED_PRECONDITION, cause, "delete fewer, or lower min")
+        hint = f"delete fewer, or {how_to_lower_min(pool, spec)}"
+        raise RefusedError(Code.FAILED_PRECONDITION, cause, hint)
     why = ", ".join(sorted({node.placeholder or "scale-down" for node in nodes}))
     change = request_deletion(pool, now, spec, chosen.values(), "delete", why)
     if change and kept:

@@ -37,7 +37,9 @@ def scale(pool: Pool, now: float, *, spec: PoolSpec, size: int) -> Change | None
         )
     elif size < pool.bounds(spec)[0]:
         cause = f"pool {pool.name} would be raised to {pool.describe_min(spec)} again"
-        raise RefusedError(Code.OUT_OF_RANGE, cause, "lower min first")
+        raise RefusedError(
+            Code.OUT_OF_RANGE, cause, f"{scaling.how_to_lower_min(pool, spec)} first"
+        )
     else:
         change = scaling.cancel(pool, now, spec, unlisted[:-delta])
     return change and replace(change, action="scale")

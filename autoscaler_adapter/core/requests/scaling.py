@@ -71,6 +71,11 @@ def below_min(pool: Pool, spec: PoolSpec, *, without: Collection[str]) -> bool:
     return pool.desired_count - len(without) < pool.surged_bounds(spec, without)[0]
 
 
+def how_to_lower_min(pool: Pool, spec: PoolSpec) -> str:
+    scheduled = spec.min < pool.bounds(spec)[0] <= pool.status.scheduled_min
+    return "lower the schedule's min" if scheduled else "lower min"
+
+
 def describe_size(pool: Pool, without: Collection[str] = ()) -> str:
     surge = pool.surge(without)
     size = counted(pool.desired_count - len(without) - surge)
