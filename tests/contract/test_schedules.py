@@ -32,6 +32,6 @@ def test_it_holds_on_every_replica_and_a_new_leader_ends_it_without_a_listing(ma
     other.until(lambda: minimum(other) == 1, 60, "the schedule to end")
     assert other.ids("general") == ids
     other.delete("general", ids[0])
-    history = json.loads(other.cli("history", "general", "-o", "json").stdout)
+    history = json.loads(other.cli("history", "general", "-o", "json").stdout)["entries"]
     details = sorted(entry["detail"][:8] for entry in history if entry["action"] == "schedule")
     assert details == ["min is 1", "min is 3"]

@@ -116,7 +116,9 @@ def test_a_mistake_is_refused_with_its_line_and_a_fix(read, old, new, line, mess
 def test_replace_needs_kubernetes_and_schedules_do_not(read):
     with pytest.raises(ConfigError) as error:
         read("kubernetes: {inCluster: true}", "")
-    found = [(problem.keys[-1], "needs kubernetes" in problem.cause) for problem in error.value.problems]
+    found = [
+        (problem.keys[-1], "needs kubernetes" in problem.cause) for problem in error.value.problems
+    ]
     assert found == [("replace", True)] * 2
 
 

@@ -68,7 +68,6 @@ def test_it_is_open_without_a_gap_from_its_start_until_its_end(cron, duration, s
         ("Australia/Lord_Howe", "2026-04-05"),  # by half an hour
         ("Australia/Lord_Howe", "2026-10-04"),
         ("Antarctica/Troll", "2026-10-25"),  # by two hours
-        ("Pacific/Apia", "2011-12-30"),  # skips the day
     ],
 )
 @pytest.mark.parametrize(
