@@ -10,6 +10,7 @@ from platformdirs import user_state_path
 from pydantic import TypeAdapter, ValidationError
 
 from autoscaler_adapter.config.defaults import with_defaults
+from autoscaler_adapter.config.digests import key_digests
 from autoscaler_adapter.config.document import Item, parse, read_bytes
 from autoscaler_adapter.config.fields import Settings, is_empty
 from autoscaler_adapter.config.launch import launch_hash
@@ -123,6 +124,7 @@ def from_document(
         if driver_model:
             launch_keys = driver_model(driver.type).launch_keys
             spec = replace(spec, launch_hash=launch_hash(typed, launch_keys))
+            spec = replace(spec, key_digests=key_digests(document, typed))
         specs[pool.name] = spec
     return Config(
         path=file,

@@ -143,6 +143,7 @@ class PoolSpec:
     launch_hash: str = ""  # of the launch settings; empty in a command that loads no driver
     replace: ReplaceSpec | None = None
     schedules: tuple[Schedule, ...] = ()
+    key_digests: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # for history
 
     @property
     def template(self) -> Template:
