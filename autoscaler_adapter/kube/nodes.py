@@ -161,13 +161,9 @@ class Nodes:
         await self._page({"limit": "1"})
 
     async def read(self, name: str) -> Node | None:
-        """From the API server itself, and not from the watch."""
-        with explained(f"get the Node {name}"):
-            async with asyncio.timeout(TIMEOUT):
-                response = await self._http.get(f"{_NODES}/{name}")
-            if response.status_code == HTTPStatus.NOT_FOUND:
-                return None
-            return msgspec.json.decode(response.raise_for_status().content, type=_Node).parsed()
+        """From the API server itself, and not from the watch. A list needs no right to `get`."""
+        page = await self._page({"fieldSelector": f"metadata.name={name}"})
+        return next((item.parsed() for item in page.items), None)
 
     async def carry_out(self, action: NodeAction, timeout: float) -> bool:
         """False if the Node is no longer exactly the one that the decision was made on."""

@@ -5,11 +5,12 @@ It awaits nothing but its store and its cluster, so the state machine in the tes
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from autoscaler_adapter.core.model.pool import Decision, Pool
+from autoscaler_adapter.core.model.pool import Change, Decision, Pool
 from autoscaler_adapter.core.model.schedule import next_edge
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.nodes.node import Node, NodeIndex
@@ -60,6 +61,21 @@ class Cluster(Protocol):
         """Returns why a disruption budget forbids it, if one does."""
 
 
+class _Attempt(AbstractContextManager["_Attempt"]):
+    """Keeps the refusal of one request. What would stop every request is raised."""
+
+    error: KubeError | None = None
+
+    @property
+    def refusal(self) -> str:
+        return str(self.error or "")
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if isinstance(error, KubeError) and not error.stops_everything:
+            self.error = error
+        return self.error is not None
+
+
 class Replacer:
     """Its times are monotonic."""
 
@@ -83,11 +99,11 @@ class Replacer:
         view = self._view(store, cluster)
         for name, spec in specs.items():
             pool = store.pools.get(name)
-            if pool and advance(pool, view.at, spec=spec, view=view):
+            if pool and (change := advance(pool, view.at, spec=spec, view=view)):
                 await cluster.probe()  # a frozen API server must not pass for a current view
-                await store.write(
-                    name, partial(advance, spec=spec, view=self._view(store, cluster))
-                )
+                refusal = await _try_listing_pods(cluster, pool, change)
+                view = replace(self._view(store, cluster), cannot_drain=refusal)
+                await store.write(name, partial(advance, spec=spec, view=view))
                 view = self._view(store, cluster)
         await self._mark(store, specs, cluster)
         await self._drain_all(store, specs, cluster)
@@ -116,12 +132,10 @@ class Replacer:
                 refused[node.uid] = last
                 continue
             store.require_lease()
-            try:
+            with _Attempt() as attempt:
                 await cluster.mark(node, marks)
-            except KubeError as error:
-                if error.stops_everything:
-                    raise
-                refused[node.uid] = (now + _POLL_WHEN_BLOCKED, error)
+            if attempt.error:
+                refused[node.uid] = (now + _POLL_WHEN_BLOCKED, attempt.error)
         self._refused = refused
 
     async def _drain_all(
@@ -150,12 +164,10 @@ class Replacer:
         before, drain = self._view(store, cluster), current()
         if drain is None:
             return
-        try:
+        with _Attempt() as attempt:
             report = await _inspect(cluster, drain)
-        except KubeError as error:
-            if error.stops_everything:
-                raise
-            report = Report(drain, trouble=str(error))
+        if attempt.error:
+            report = Report(drain, trouble=attempt.refusal)
         if report is None:
             return
         refusals = {}
@@ -163,8 +175,11 @@ class Replacer:
             if current() != drain:
                 return
             store.require_lease()
-            if refusal := await _evict(cluster, pod):
-                refusals[pod.uid] = refusal
+            with _Attempt() as attempt:
+                if budget := await cluster.evict(pod):
+                    refusals[pod.uid] = budget
+            if attempt.error:
+                refusals[pod.uid] = attempt.refusal
         # The cordon must have settled before the pods were listed.
         view = replace(self._view(store, cluster), cordoned_for=before.cordoned_for)
         report = replace(report, refusals=refusals)
@@ -190,6 +205,18 @@ class Replacer:
             yield from (end for end in ends if end > now.monotonic)
 
 
+async def _try_listing_pods(cluster: Cluster, pool: Pool, change: Change) -> str:
+    """Before a replacement begins, so that no machine is bought for a drain that is forbidden."""
+    for r in change.status.replacing.active if change.status else ():
+        old = pool.machines.wanted(r.machine)
+        node = cluster.index.by_provider_id.get(old.provider_id) if old else None
+        if node and not pool.status.replacing.of(r.machine):
+            with _Attempt() as attempt:
+                await cluster.pods_on(node)
+            return attempt.refusal
+    return ""
+
+
 async def _inspect(cluster: Cluster, drain: Drain) -> Report | None:
     """None if the watch lags: the API server itself must confirm what the drain rests on."""
     if drain.obstacle:
@@ -202,12 +229,3 @@ async def _inspect(cluster: Cluster, drain: Drain) -> Report | None:
         if await cluster.read(node.name) != node:
             return None
     return Report(drain, pods)
-
-
-async def _evict(cluster: Cluster, pod: Pod) -> str:
-    try:
-        return await cluster.evict(pod)
-    except KubeError as error:
-        if error.stops_everything:
-            raise
-        return str(error)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import pytest
 
@@ -28,15 +29,12 @@ BOTH_KINDS = pytest.mark.parametrize("group_max", [None, 10], ids=["machines", "
 
 
 def draining(size=3, **keys):
-    """A roll in which a budget holds the pod `web` on a, and that replacement."""
+    """A roll in which a budget holds the pod `web` on the first Node, and that replacement."""
     roll = Roll(size, outdated=True, **keys).outdate()
-    roll.cluster.add_pod("web", roll_first(roll))
+    first = min(roll.pool.machines, key=lambda machine: machine.name)
+    roll.cluster.add_pod("web", first.node_name)
     roll.cluster.budgeted.add("web")
     return roll, roll.until_step(Step.DRAINING)
-
-
-def roll_first(roll):
-    return min(roll.pool.machines, key=lambda m: (m.recorded_at, m.name)).node_name
 
 
 def outdated(story):
@@ -85,7 +83,10 @@ def test_the_old_node_is_only_annotated_until_the_new_one_is_ready():
     for name in ("a", new):
         marks = {SCALE_DOWN_DISABLED: "true", PROTECTED_BY: "prod"}
         assert roll.cluster.nodes[name].annotations == marks
-    assert not (roll.cluster.cordoned or roll.cluster.evicted or roll.blocked or roll.converged)
+    assert not roll.cluster.cordoned
+    assert not roll.cluster.evicted
+    assert not roll.blocked
+    assert not roll.converged
 
 
 @pytest.mark.parametrize(
@@ -147,7 +148,8 @@ def test_a_pod_that_must_stay_blocks_the_drain_and_is_named_after_a_minute(field
     assert f"a cannot be drained: the pod default/precious {cause}" in roll.wait(20).blocked
     stamps = roll.pool.stamps
     assert roll.wait(DAY).pool.stamps == stamps
-    assert not (roll.deleted or roll.cluster.evicted)
+    assert not roll.deleted
+    assert not roll.cluster.evicted
 
     del roll.cluster.pods["precious"]
     assert len(roll.finish().deleted) == 3
@@ -237,12 +239,22 @@ def test_a_deletion_that_is_committed_late_or_after_a_pause_is_dropped():
 def test_a_missing_right_blocks_the_drain_and_is_named(request_, cause):
     roll = Roll(1, outdated=True).outdate()
     roll.cluster.add_pod("web", "a")
+    roll.until_step(Step.LAUNCHING)
     roll.cluster.forbidden.add(request_)
     assert cause in roll.wait(120).blocked
     assert not roll.deleted
     assert bool(roll.replacer.error) == (request_ == "patch Nodes")
     roll.cluster.forbidden.clear()
     assert roll.finish().deleted == ["a"]
+
+
+def test_no_machine_is_bought_without_the_right_to_list_pods():
+    roll = Roll(1, outdated=True).outdate()
+    roll.cluster.forbidden.add("list pods")
+    stamps = roll.wait(60).pool.stamps
+    assert "a is not replaced: cannot list pods; grant that" in roll.blocked
+    assert roll.wait(60).untouched
+    assert roll.pool.stamps == stamps
 
 
 def test_nothing_is_drained_while_the_backend_cannot_be_listed():
@@ -252,7 +264,8 @@ def test_nothing_is_drained_while_the_backend_cannot_be_listed():
         roll.after(10).listing_fails()
         roll.engine()
     assert "cannot be checked against the backend" in roll.blocked
-    assert not (roll.cluster.evicted or roll.names(Phase.DELETING))
+    assert not roll.cluster.evicted
+    assert not roll.names(Phase.DELETING)
 
 
 def test_a_machine_whose_node_is_in_doubt_is_skipped_and_named():
@@ -296,7 +309,9 @@ def test_a_pause_undoes_the_marks_and_the_same_successor_takes_over_afterwards()
     assert roll.wait(100).blocked
     pause(roll, paused=True)
     roll.cluster.budgeted.clear()
-    assert not (roll.wait(DAY).cluster.marked or roll.cluster.evicted or roll.blocked)
+    assert not roll.wait(DAY).cluster.marked
+    assert not roll.cluster.evicted
+    assert not roll.blocked
     pause(roll, paused=False)
     assert len(roll.finish().made) == 3
 
@@ -312,7 +327,9 @@ def test_marks_that_no_replacement_explains_are_undone_and_both_machines_stay(ho
     if how == "kubernetes is out":
         roll.apply(abandon)
         assert not roll.active
-    assert not (roll.wait(600).cluster.marked or roll.deleted or roll.active)
+    assert not roll.wait(600).cluster.marked
+    assert not roll.deleted
+    assert not roll.active
     assert roll.count == 4
 
 
@@ -368,7 +385,7 @@ def test_a_bad_image_costs_one_machine_at_a_time_with_backoff(group_max, joins, 
     roll.joins, began = joins, []
     while len(began) < 5:
         began.append(roll.until(lambda: len(roll.made) > len(began), 10).now)
-    gaps = [later - earlier for earlier, later in zip(began, began[1:], strict=False)]
+    gaps = [later - earlier for earlier, later in pairwise(began)]
     assert all(0 <= gap - 300 - 30 * 2**n < 60 for n, gap in enumerate(gaps)), gaps
     assert (roll.deleted, roll.most_machines) == (roll.made[:4], 4)
     assert cause in roll.blocked
@@ -500,7 +517,8 @@ def test_a_machine_that_takes_the_old_ones_name_is_not_drained_in_its_place():
     roll.until_step(Step.DRAINING)
     roll.backend["a"] = listed("a", incarnation="second")
     roll.cluster.pods.clear()
-    assert not (roll.wait(3600).deleted or roll.cluster.marked)
+    assert not roll.wait(3600).deleted
+    assert not roll.cluster.marked
 
 
 def test_a_raised_min_holds_the_deletion_until_the_pool_has_been_raised():
@@ -527,7 +545,7 @@ def test_a_group_at_its_own_maximum_is_blocked_until_that_is_raised():
     assert (len(roll.finish().deleted), roll.most_machines) == (3, 4)
 
 
-# maxSurge: 0
+# Without surge
 
 
 @BOTH_KINDS

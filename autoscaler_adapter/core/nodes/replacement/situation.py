@@ -29,6 +29,7 @@ class View:
     # By UID: for how long this leader has seen a Node so. No clock's step changes that.
     unready_for: Mapping[str, float] = field(default_factory=dict)
     cordoned_for: Mapping[str, float] = field(default_factory=dict)
+    cannot_drain: str = ""  # why pods cannot be listed
 
 
 @dataclass(frozen=True)

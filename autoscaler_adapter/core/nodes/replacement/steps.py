@@ -260,7 +260,7 @@ class _Steps:
         trigger = situation.trigger(old, node)
         if trigger is None or any(taint.key == TO_BE_DELETED for taint in node.taints):
             return ""
-        if cause := situation.why_held(old, node, trigger):
+        if cause := situation.why_held(old, node, trigger) or situation.view.cannot_drain:
             return cause
         if not self.has_turn(active):
             self.take_over(old, trigger, active)
