@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from autoscaler_adapter.core.model.errors import ErrorKind, Fault
+from autoscaler_adapter.core.model.errors import ErrorKind, Fault, RefusedError
 from autoscaler_adapter.core.model.history import decide
 from autoscaler_adapter.core.model.machine import Machine, Phase, Reason, Tombstone
 from autoscaler_adapter.core.model.pool import Change, Corruption, Pool, PoolStatus
@@ -219,3 +219,31 @@ def test_a_new_node_of_a_gpu_pool_gets_the_gpu_label_without_join_too():
     assert looked_at(READY, spec)
     assert action(READY, pool(LIVE), spec=spec).labels == {spec.gpu_label: "l4"}
     assert not looked_at(replace(READY, created_at=WENT - 3600), spec)
+
+
+@pytest.mark.parametrize("ready", [False, True])
+def test_a_node_guards_its_machine_while_a_vanished_ones_record_still_holds_its_id(ready):
+    story = Story("old")
+    story.configure(lost_after=3600)
+    (new,) = story.increase(1)
+    story.call()
+    story.lists(listed(new, provider_id="id://old"))
+    story.after(11 * 60).sees("id://old", new, ready)
+    with pytest.raises(RefusedError, match="may hold pods"):
+        story.delete(story.id_of(new), reason="unregistered")
+    story.after(3 * 60).lists(listed(new, provider_id="id://old"))
+    assert story.machine(new).phase is Phase.CREATING, "a failed machine is deleted undrained"
+
+    story.after(3600).lists(listed(new, provider_id="id://old"))
+    story.lists(listed(new, provider_id="id://old"))
+    story.sees("id://old", new, ready)
+    assert story.machine(new).settled
+
+
+def test_a_sighting_lasts_no_longer_because_the_clock_has_stepped_back():
+    story = Story("a")
+    story.sees("k3s://a", "a")
+    story.step_clock(-3600).lists("a")
+    assert "ProviderIDMismatch" in story.conditions
+    story.after(16 * 60).lists("a")
+    assert not story.conditions

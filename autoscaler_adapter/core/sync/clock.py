@@ -44,7 +44,10 @@ def pull_back(pool: Pool, now: float, *, everything: bool) -> Change | None:
 
 def _pulled_back(machines: Iterable[Machine], now: float) -> Iterator[Machine]:
     for machine in machines:
-        if (pulled := _capped(machine, _MACHINE_TIMES, now)) is not machine:
+        pulled = _capped(machine, _MACHINE_TIMES, now)
+        if (sighting := _capped(machine.sighting, "at", now)) is not machine.sighting:
+            pulled = replace(pulled, sighting=sighting)
+        if pulled is not machine:
             yield pulled
 
 
