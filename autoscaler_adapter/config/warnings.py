@@ -28,8 +28,9 @@ _OF_JOINING = ("NODE_LABELS", "NODE_TAINTS", "PROVIDER_ID", "JOIN_TOKEN", "JOIN_
 _USER_DATA = re.compile(r"user_?data|script", re.IGNORECASE)
 
 
-def config_warnings(config: Config) -> list[Problem]:
-    found = [*_of_serving(config), *_of_pools(config)]
+def config_warnings(config: Config, described: Container[str] = ()) -> list[Problem]:
+    """`described` has the pools whose drivers describe their machines."""
+    found = [*_of_serving(config), *_of_pools(config, described)]
     problems = [Problem(config.document.locate(warning[0])[0].line, *warning) for warning in found]
     return sorted(at_origins(config.document, problems), key=lambda problem: problem.line)
 
@@ -45,17 +46,17 @@ def _of_serving(config: Config) -> Iterator[_Warning]:
             yield ("kubernetes", "kubeconfig"), str(error.strerror), "`serve` needs this file"
 
 
-def _of_pools(config: Config) -> Iterator[_Warning]:
+def _of_pools(config: Config, described: Container[str]) -> Iterator[_Warning]:
     priced = [spec.name for spec in config.specs.values() if spec.price_per_hour is not None]
     for index, spec in enumerate(config.specs.values()):
         pool = ("pools", index)
         node = config.pools[spec.name].node
-        # Without a size, the driver describes its machines, and may know their disk and price too.
-        if spec.node.sized and spec.min == 0 < spec.max and not node.ephemeral_storage:
+        typed_only = spec.name not in described  # a description may have a disk and a price
+        if typed_only and spec.min == 0 < spec.max and not node.ephemeral_storage:
             cause = "while the pool is empty, no pod that asks for ephemeral storage can grow it"
             yield (*pool, "node"), cause, "set ephemeralStorage"
         yield from _of_gpu(config, spec, (*pool, "node"))
-        if spec.node.sized and priced and spec.price_per_hour is None:
+        if typed_only and priced and spec.price_per_hour is None:
             cause = f"has no price, so --expander=price cannot compare it with {some(priced)}"
             yield pool, cause, "set pricePerHour on every pool"
         if spec.options:

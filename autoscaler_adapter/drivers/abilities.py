@@ -1,6 +1,7 @@
 """Refuses a config that asks more of a driver than it can do. It takes no call to a backend."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from autoscaler_adapter.config import Config, ConfigError
 from autoscaler_adapter.config.origins import at_origins
@@ -18,6 +19,15 @@ def require_abilities(config: Config) -> None:
             problems.append(Problem(config.document.locate(keys)[0].line, keys, cause, hint))
     if problems:
         raise ConfigError(config.path, at_origins(config.document, problems))
+
+
+def described_pools(config: Config) -> set[str]:
+    described = set()
+    for name in config.pools:
+        with suppress(Exception):  # `serve` reports a driver that cannot be built
+            if DriverRunner(config, name).driver().describes:
+                described.add(name)
+    return described
 
 
 def _unmet(config: Config, name: str) -> Iterator[tuple[KeyPath, str, str]]:

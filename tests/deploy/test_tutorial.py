@@ -41,6 +41,7 @@ def test_the_config_passes_check_and_gives_user_data_that_joins(config):
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert "kubeadm join" in done.stdout
+    assert "0 warnings" in done.stderr
 
 
 def test_the_workload_selects_the_pool(config):
