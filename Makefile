@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.installed
 PB := autoscaler_adapter/_pb
-SUITE := --ignore=tests/cluster -m 'not soak'
+SUITE := --ignore=tests/cluster --ignore=tests/vm -m 'not soak'
 
 # $(call protoc,DIR) generates into DIR/$(PB). Mapping proto/ to the package's path gives the
 # generated modules absolute imports, and reflection the same file names.
@@ -11,7 +11,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc --proto_path=$(PB)=proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/*.proto
 
-.PHONY: help run test test-fast lint format test-cluster soak bench record proto constraints
+.PHONY: help run test test-fast lint format test-cluster test-vm soak bench record proto schema constraints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -49,6 +49,10 @@ format: $(VENV) ## Format the code
 test-cluster: $(VENV) ## Test against the real autoscalers in CLUSTER_AUTOSCALER (colon-separated)
 	$(BIN)/pytest tests/cluster
 
+# setpriv ends the lab with make, even if make is killed.
+test-vm: $(VENV) ## Test the image and the chart on virtual machines, as root; ARGS go to pytest
+	@exec setpriv --pdeathsig TERM $(BIN)/python -m tests.vm $(ARGS)
+
 soak: $(VENV) ## Run the state machine, the property tests and the fault storms for long
 	$(BIN)/pytest -n 2 --hypothesis-profile=soak --timeout=0 tests/model tests/unit
 	$(BIN)/pytest -m soak --timeout=0 tests/faults
@@ -62,6 +66,10 @@ record: $(VENV) ## Record those autoscalers' requests again, for the replay test
 proto: $(VENV) ## Generate code from proto/
 	rm -f $(PB)/*_pb2*
 	$(call protoc,.)
+
+schema: $(VENV) ## Generate the drivers' and the chart's JSON Schemas
+	$(BIN)/python -m autoscaler_adapter.drivers.schema
+	$(BIN)/python deploy/values_schema.py
 
 # One resolution for every platform, and for every Python from the oldest that is supported.
 constraints: | $(BIN)/uv ## Update constraints.txt; UPGRADE=--upgrade moves every pin to the newest
