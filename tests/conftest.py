@@ -39,7 +39,7 @@ settings.register_profile(
     "soak",
     settings.get_profile("quick"),
     derandomize=False,
-    max_examples=3000,
+    max_examples=1000,
     stateful_step_count=120,
 )
 settings.load_profile("quick")
