@@ -88,6 +88,10 @@ class KubeCluster:
     async def read(self, name: str) -> Node | None:
         return await self._nodes.read(name)
 
+    async def read_all(self) -> NodeIndex:
+        by_name, _ = await self._nodes.read_all()
+        return NodeIndex(list(by_name.values()))
+
     async def mark(self, node: Node, marks: Marks) -> bool:
         latest = self._nodes.by_name.get(node.name)  # which has the version of its last heartbeat
         if latest is None or latest != node:

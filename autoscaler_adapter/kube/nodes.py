@@ -144,7 +144,8 @@ class Nodes:
     async def follow(self) -> None:
         """List, then watch, until cancelled or a `KubeError`."""
         while True:
-            version = await self._list()
+            self.by_name, version = await self.read_all()
+            self._index = None
             try:
                 while True:
                     version = await self._watch(version)
@@ -201,15 +202,15 @@ class Nodes:
             response.raise_for_status()
         return True
 
-    async def _list(self) -> str:
+    async def read_all(self) -> tuple[dict[str, Node], str]:
+        """By name, and the version to watch from."""
         found: dict[str, Node] = {}
         query = {"limit": str(_PAGE)}
         while True:
             page = await self._page(query)
             found.update((item.metadata.name, item.parsed()) for item in page.items)
             if not page.metadata.next_page:
-                self.by_name, self._index = found, None
-                return page.metadata.resource_version
+                return found, page.metadata.resource_version
             query["continue"] = page.metadata.next_page
 
     async def _page(self, query: dict[str, str]) -> _Page:

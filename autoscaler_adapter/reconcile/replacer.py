@@ -52,6 +52,8 @@ class Cluster(Protocol):
 
     async def read(self, name: str) -> Node | None: ...
 
+    async def read_all(self) -> NodeIndex: ...
+
     async def mark(self, node: Node, marks: Marks) -> bool:
         """False if the Node has changed."""
 
@@ -157,12 +159,16 @@ class Replacer:
             self._poll_at[pool, machine] = self._clock().monotonic + waits[pool, machine]
 
     async def _drain(self, store: Pools, spec: PoolSpec, cluster: Cluster, machine: str) -> None:
-        def current() -> Drain | None:
+        def current(index: NodeIndex | None = None) -> Drain | None:
             view, pool = self._view(store, cluster), store.pools.get(spec.name)
+            view = replace(view, index=index or view.index)
             return drain_of(Situation(pool, spec, view, view.at), machine) if pool else None
 
         before, drain = self._view(store, cluster), current()
         if drain is None:
+            return
+        # The watch may lag behind a Node that has joined after all.
+        if not drain.node and not drain.obstacle and current(await cluster.read_all()) != drain:
             return
         with _Attempt() as attempt:
             report = await _inspect(cluster, drain)
@@ -222,7 +228,6 @@ async def _inspect(cluster: Cluster, drain: Drain) -> Report | None:
     if drain.obstacle:
         return Report(drain)
     if drain.node is None:
-        await cluster.probe()
         return Report(drain, ())
     pods = await cluster.pods_on(drain.node)
     for node in filter(None, (drain.node, drain.heir)):

@@ -52,6 +52,10 @@ class Cluster:
         self._request("get Nodes")
         return self.nodes.get(name)
 
+    async def read_all(self):
+        self._request("list Nodes")
+        return NodeIndex(list(self.nodes.values()))
+
     async def mark(self, node, marks):
         self._request("patch Nodes")
         if self.nodes.get(node.name) != node:

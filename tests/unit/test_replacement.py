@@ -264,6 +264,7 @@ def test_nothing_is_drained_while_the_backend_cannot_be_listed():
         roll.after(10).listing_fails()
         roll.engine()
     assert "cannot be checked against the backend" in roll.blocked
+    assert roll.cluster.cordoned == {"a"}
     assert not roll.cluster.evicted
     assert not roll.names(Phase.DELETING)
 
@@ -425,6 +426,24 @@ def test_a_successor_whose_node_may_exist_is_never_deleted_undrained():
     assert not roll.deleted
 
 
+def test_a_successor_whose_node_the_watch_has_missed_is_not_deleted():
+    roll = Roll(outdated=True).outdate()
+    roll.cluster.stale = dict(roll.cluster.nodes)
+    assert "did not join" in roll.wait(600).blocked
+    assert not roll.deleted
+
+
+def test_a_node_that_is_seen_before_its_id_is_listed_is_in_no_doubt_afterwards():
+    story = Story()
+    [name] = story.increase(1)
+    story.call()
+    story.sees(f"id://{name}", name)
+    assert story.machine(name).sighting
+    story.lists(listed(name, State.CREATING))
+    assert story.machine(name).may_hold_pods
+    assert story.conditions == {}
+
+
 @BOTH_KINDS
 def test_successors_that_keep_vanishing_do_not_grow_the_pool(group_max):
     roll = Roll(group_max=group_max, outdated=True).outdate()
@@ -458,6 +477,7 @@ def test_a_ready_successor_is_not_discarded_while_the_old_node_is_unready():
     roll.configure(launch_hash=OLD)
     roll.cluster.set("a", ready=False)
     assert "a is not ready for its pods" in roll.wait(200).blocked
+    assert not roll.cluster.cordoned
     assert not roll.deleted
 
 
@@ -564,16 +584,43 @@ def test_without_surge_the_create_waits_until_the_old_machine_is_gone():
     assert (roll.wait(100).deleted, roll.made) == (["a"], [])
 
 
+@BOTH_KINDS
+@pytest.mark.parametrize("joins", ["never", "unready"])
 @pytest.mark.parametrize("lowest", [0, 3])
-def test_without_surge_a_bad_image_costs_only_one_old_machine(lowest):
-    roll = Roll(outdated=True, max_surge=0).outdate()
+def test_without_surge_a_bad_image_costs_only_one_old_machine(lowest, joins, group_max):
+    roll = Roll(group_max=group_max, outdated=True, max_surge=0).outdate()
     roll.configure(min=lowest)
-    roll.joins = "never"
+    roll.joins = joins
     roll.until(lambda: len(roll.made) == 4, 10)
-    assert (roll.deleted, roll.most_machines) == (["a", *roll.made[:3]], 3)
+    assert (roll.deleted[1:], roll.most_machines) == (roll.made[:3], 3)
     roll.joins = "ready"
     roll.until(lambda: roll.converged, 10)
     assert (roll.count, outdated(roll)) == (3, [])
+
+
+def test_without_surge_the_machine_that_min_adds_must_prove_ready_like_a_successor():
+    roll = Roll(outdated=True, max_surge=0).outdate()
+    roll.joins = "unready"
+    first = roll.until(lambda: roll.made).made[0]
+    roll.vanish = lambda name: roll.backend.update({name: listed(name, State.DELETING)})
+    roll.until(lambda: len(roll.made) == 2, 10)
+    del roll.backend[first], roll.cluster.nodes[first]
+    assert roll.wait(100).deleted == ["a", first]
+    assert roll.active[0].successor == roll.made[1]
+
+
+def test_without_surge_a_step_of_the_clock_makes_no_old_machine_pass_for_a_new_one():
+    roll = Roll(max_age=DAY, max_surge=0).after(DAY)
+    roll.joins = "never"
+    roll.until(lambda: roll.made).step_clock(-2 * DAY)
+    roll.until(lambda: len(roll.made) == 2, 10)
+    assert roll.active[0].successor == roll.made[1]
+
+
+def test_without_surge_the_cordon_is_lifted_while_many_nodes_are_unready():
+    roll, _ = draining(max_surge=0)
+    assert roll.step().cluster.cordoned == {"a"}
+    assert not kill(roll, "b", "c").step().cluster.cordoned
 
 
 def test_a_drain_without_surge_is_undone_when_max_surge_is_raised():

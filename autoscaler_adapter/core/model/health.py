@@ -184,7 +184,9 @@ def _of_replacements(pool: Pool, spec: PoolSpec) -> Iterator[Condition]:
     status = pool.status.replacing
     causes = [*(r.blocked for r in status.active), status.failure, status.blocked]
     if any(causes) and not pool.paused(spec):
-        yield Type.REPLACEMENT_BLOCKED.because(some([*dict.fromkeys(filter(None, causes))], 2))
+        shown = [*dict.fromkeys(filter(None, causes))]
+        hint = "a new machine is tried after a backoff" if shown == [status.failure] else ""
+        yield Type.REPLACEMENT_BLOCKED.because(some(shown, 2), hint)
 
 
 def _not_registered(absent: Sequence[Machine], now: float) -> Condition:

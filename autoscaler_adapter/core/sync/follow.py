@@ -35,6 +35,9 @@ def adopted(name: str, listed: Listed, now: float) -> Machine:
 
 def wanted(builder: ChangeBuilder, spec: PoolSpec, machine: Machine, listed: Listed) -> None:
     seen = replace(_identified(machine, listed), odd_state="")
+    early = None if machine.provider_id else machine.sighting  # seen before its id was listed
+    if early and not early.ambiguous and early.provider_id == seen.provider_id != "":
+        seen = replace(seen, sighting=None, joined_as=early.node)
     if listed.state is State.RUNNING and seen.provider_id:
         if seen.phase is not Phase.RUNNING:
             seen = seen.moved(Phase.RUNNING, builder.now)

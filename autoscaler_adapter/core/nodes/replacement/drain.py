@@ -16,6 +16,7 @@ from autoscaler_adapter.util.text import clip, counted
 PATIENCE = 60.0
 CORDON_SETTLES = 2.0  # the scheduler may still bind a pod that it placed before the cordon
 _VIEW_LASTS = 5.0
+_UNCORDONED = "its Node is not cordoned"
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,13 +59,19 @@ def drain_of(situation: Situation, name: str) -> Drain | None:
     if node is None:
         never_joined = r.step is Step.DISCARDING and not situation.may_have_node(machine)
         return Drain(name, obstacle="" if never_joined else situation.why_no_node(machine))
-    if not node.unschedulable:
-        return Drain(name, obstacle="its Node is not cordoned")
     repaired = r.step is Step.DRAINING and r.trigger is Trigger.UNREADY
     drain = Drain(name, node, dead=repaired or situation.is_dead(node))
-    if r.drains_first or (r.step is Step.DISCARDING and not node.ready):
-        return drain
-    return _with_heir(situation, drain, r.machine if name == r.successor else r.successor)
+    if not r.drains_first and (r.step is Step.DRAINING or node.ready):
+        drain = _with_heir(situation, drain, r.machine if name == r.successor else r.successor)
+    return drain if drain.obstacle or node.unschedulable else replace(drain, obstacle=_UNCORDONED)
+
+
+def calls_for_cordon(situation: Situation, name: str, node: Node) -> bool:
+    """A Node that cannot be drained now is better left to take pods."""
+    drain = drain_of(situation, name)
+    if drain is None or situation.pool.status.list_error:  # which says nothing about the Node
+        return node.unschedulable
+    return drain.obstacle in ("", _UNCORDONED)
 
 
 def _with_heir(situation: Situation, drain: Drain, name: str) -> Drain:
@@ -112,6 +119,8 @@ def _delete(builder: ChangeBuilder, spec: PoolSpec, r: Replacement, drain: Drain
     machine, now = builder.pool.machines.by_name[drain.machine], builder.now
     if r.step is Step.DISCARDING:
         builder.delete(machine, "a successor that failed or is not needed")
+        if builder.pool.desired_count <= builder.pool.bounds(spec)[0]:
+            builder.back_off(spec)
         return r.moved(Step.DISCARDING, now)
     if not r.drains_first:
         builder.delete(machine, f"drained and replaced by {r.successor}, {BECAUSE[r.trigger]}")

@@ -15,6 +15,7 @@ from autoscaler_adapter.core.nodes.node import (
     SCALE_DOWN_DISABLED,
     Node,
 )
+from autoscaler_adapter.core.nodes.replacement.drain import calls_for_cordon
 from autoscaler_adapter.core.nodes.replacement.situation import Situation, View
 from autoscaler_adapter.core.requests.identity import ID_QUARANTINE, identify
 
@@ -47,7 +48,7 @@ def _in_replacements(view: View, specs: Mapping[str, PoolSpec]) -> Iterator[tupl
             for name in () if r.step is Step.DELETING else (r.machine, r.successor):
                 machine = pool.machines.wanted(name)
                 if machine and (node := situation.node_of(machine)):
-                    yield node, name == r.drained
+                    yield node, name == r.drained and calls_for_cordon(situation, name, node)
 
 
 def _leaving(node: Node, view: View) -> bool:

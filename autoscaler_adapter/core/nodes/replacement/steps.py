@@ -139,18 +139,24 @@ class _Steps:
         if r.successor or r.machine:
             return self.without_successor(r)
         # The pool's min or the autoscaler may have filled the place by now.
-        newer = [m for m in self.pool.machines if m.wanted and m.recorded_at >= r.begun_at]
+        newer = [m for m in self.pool.machines if m.wanted and m.recorded_at > r.begun_at]
+        unproven = [machine for machine in newer if self.situation.why_unfit(machine)]
         for machine in newer:
-            if not self.situation.why_unfit(machine):
+            if machine not in unproven and not is_outdated(machine, self.spec):
                 return self.refilled(r, machine)
-        coming = (m.name for m in newer if not m.adopted and not self.situation.may_have_node(m))
+        coming = (m.name for m in unproven if not m.adopted and not self.is_ready(m))
         if (name := next(coming, None)) is None:
-            if self.now < self.status.retry.not_before:
+            full = self.pool.desired_count >= self.pool.bounds(self.spec)[1]
+            if self.now < self.status.retry.not_before or (full and unproven):
                 return r
-            if self.pool.desired_count >= self.pool.bounds(self.spec)[1]:
+            if full:
                 return self.end(r, f"as the pool is at {self.pool.describe_max(self.spec)}")
             [name] = self.builder.request(1, self.spec)
         return self.move(replace(r, successor=name), Step.LAUNCHING, f"{name} is the successor")
+
+    def is_ready(self, machine: Machine | None) -> bool:
+        node = self.situation.node_of(machine) if machine else None
+        return node is not None and node.ready
 
     def refilled(self, r: Replacement, new: Machine) -> Replacement | None:
         if new.outdated:
@@ -277,10 +283,8 @@ class _Steps:
     def take_over(self, dead: Machine, trigger: Trigger, active: list[Replacement]) -> None:
         """A dead Node may be just what blocks another's drain, so it takes that one's turn."""
         for place, r in enumerate(active):
-            old = self.pool.machines.wanted(r.machine)
-            node = old and self.situation.node_of(old)
             waits = r.step is Step.LAUNCHING or (r.step is Step.DRAINING and r.blocked)
-            if waits and node and node.ready:
+            if waits and self.is_ready(self.pool.machines.wanted(r.machine)):
                 step = Step.DRAINING if r.drains_first else Step.LAUNCHING
                 what = f"replacing {dead.name} before {r.machine}, {BECAUSE[trigger]}"
                 active[place] = self.move(
