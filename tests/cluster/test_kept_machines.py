@@ -1,5 +1,7 @@
 """An autoscaler may ask for a busy machine by mistake. The machine stays."""
 
+import time
+
 import pytest
 
 from tests.support.scripted import ScriptedBackend
@@ -30,6 +32,8 @@ def test_a_reused_id_with_a_dead_node_left_behind_costs_no_machine(
     adapter.wait_running("general", 0)
     if with_kubernetes:  # the adapter deletes the Node, and the dying kubelet registers it again
         adapter.until(lambda: dead not in kube.nodes())
+        # A Node's creation time is in whole seconds, and must lie after the machine went.
+        adapter.until(lambda: int(time.time()) > adapter.db.gone.find_one()["at"])
         kube.add_node(dead, "vm://100")
     kube.lose_kubelet(dead)
     busy = join("vm://100")
