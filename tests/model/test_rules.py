@@ -17,6 +17,7 @@ from autoscaler_adapter.core.model.machine import Phase
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.requests.identity import (
     CREATE_ERROR,
+    ID_QUARANTINE,
     UNREGISTERED,
     ZERO_OR_MAX,
     NodeRef,
@@ -105,6 +106,11 @@ class World(RuleBasedStateMachine):
     def delete_node(self, node):
         self.look_at_the_nodes()
         self.requested.add(node.server)
+        # A namesake that has not taken the Node over by now cannot be told from its first owner.
+        machine = self.story.locate(node.provider_id, node.name)
+        late = machine and self.story.now - machine.recorded_at >= ID_QUARANTINE
+        if late and machine.node_name == node.server.name:
+            self.requested.add(self.server_of(machine))
         self.scale(self.story.delete, NodeRef(node.provider_id, node.name))
 
     @precondition(lambda self: self.cache)
@@ -458,6 +464,20 @@ class GroupWorld(World):
     @rule()
     def the_backend_forgets_our_removals(self):
         self.backend.forget_removals()
+
+    @precondition(lambda self: self.backend.reuses_ids)
+    @rule(index=picks, seconds=st.sampled_from([0, 11 * 60]))
+    def a_namesake_boots_while_the_dead_node_is_still_there(self, index, seconds):
+        self.a_whole_scale_up(1)
+        if self.cluster.nodes:
+            self.scale_down(index)
+        self.increase(1)
+        for _ in range(3):
+            self.one_good_pass()
+            self.the_backend_works()
+        self.time_passes(seconds)
+        self.delete_the_dead_nodes_again()
+        self.one_good_pass()
 
     @rule(arrives=st.booleans())
     def begin_calls(self, arrives=True):

@@ -116,6 +116,64 @@ def test_that_holds_in_a_group_which_renames_what_it_launches():
     assert survives(story.after(2 * DAY), NodeRef(ID, "a"))
 
 
+def next_member(node, lost=False):
+    """A member with this Node goes, and the group launches one with the same name and id."""
+    story = Story(listed("a", incarnation="1"), size=1, reuses_ids=True)
+    if not plainly_in([story.pool], node.provider_id, node.name):
+        story.sees(node.provider_id, node.name)
+    if not lost:
+        story.delete(node)
+        story.call()
+        story.lists(size=0)
+        story.after(3600).increase(1)
+        story.call()
+    story.lists(listed("a", incarnation="2"), size=1)
+    assert len(story.names(Phase.RUNNING)) == 1
+    return story
+
+
+@pytest.mark.parametrize("lost", [False, True], ids=["deleted", "lost"])
+def test_that_holds_in_a_group_whose_nodes_have_unrelated_names(lost):
+    dead, live = NodeRef("id://a", "ip-10-0-0-5"), NodeRef("id://a", "ip-10-0-0-6")
+    story = next_member(dead, lost).after(11 * 60)
+    for node in (dead, live):
+        story.sees(node.provider_id, node.name)
+    assert survives(story, dead)
+    assert not survives(story, live)
+
+
+@pytest.mark.parametrize("lost", [False, True], ids=["deleted", "lost"])
+@pytest.mark.parametrize("provider_id", ["id://a", "k3s://a", ""])
+def test_a_name_that_has_just_changed_hands_is_refused_whatever_the_nodes_id(provider_id, lost):
+    node = NodeRef(provider_id, "a")
+    story = next_member(node, lost)
+    assert survives(story, node)
+    assert not survives(story.after(601), node)
+
+
+@pytest.mark.parametrize("ready", [False, True])
+def test_a_machine_is_guarded_while_a_vanished_one_still_holds_its_id(ready):
+    story = Story(holding("a"), "b", "c")
+    story.after(DAY).lists()  # too many to be taken for lost
+    [name] = story.increase(1)
+    story.call()
+    for _ in range(20):
+        story.lists(holding(name))
+        story.sees(ID, name, ready)
+        story.after(60)
+    story.lists(holding(name))
+    assert story.machine(name).phase is Phase.CREATING
+    for reason in ("unregistered", "create-error", "zero-or-max"):
+        survives(story, story.id_of(name), reason=reason)
+    assert story.machine(name).wanted
+
+    story.lists("b", "c", holding(name))
+    story.lists("b", "c", holding(name))
+    story.after(601).sees(ID, name, ready)
+    assert story.machine(name).settled
+    assert not survives(story, NodeRef(ID, name))
+
+
 def test_an_id_alone_is_refused_just_after_it_changed_hands_also_for_an_operator():
     story, _, second = succession()
     assert survives(story, ID)

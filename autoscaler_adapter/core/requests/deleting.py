@@ -108,9 +108,10 @@ def _doubt(identity: Identity, node: NodeRef, machine: Machine) -> RefusedError 
         )
     # A failed machine has no Node, so no request can be about its predecessor's.
     if identity.quarantined and not (node.placeholder and machine.phase is Phase.FAILED):
+        what = f"id {machine.provider_id!r}" if identity.by_id else f"name {node.name!r}"
         return RefusedError(
             Code.FAILED_PRECONDITION,
-            f"the id {machine.provider_id!r} passed to a new machine less than 10 minutes ago, "
+            f"the {what} passed to a new machine less than 10 minutes ago, "
             "and this may mean the old one",
             "try again later",
         )

@@ -44,7 +44,7 @@ class Identity:
     doubt: bool = False
     """The Node may be another machine's, so none may be deleted or patched for it."""
     quarantined: bool = False
-    """The id has just changed hands, and nothing but the id says which holder is meant."""
+    """Its id or its name has just changed hands, and nothing says which holder is meant."""
     namesakes: Sequence[tuple[Pool, Machine]] = ()
     """Machines that have the Node's name, and no id while another's record still holds it."""
 
@@ -70,8 +70,13 @@ def plainly_in(pools: Collection[Pool], provider_id: str, name: str) -> Pool | N
                 return None
             if machine.joined_as or machine.inherited_at is not None:
                 return pool if name == machine.joined_as else None
-            return pool if machine.backend_name or name == machine.name else None
+            return pool if name == machine.node_name or id_is_enough(machine) else None
     return None
+
+
+def id_is_enough(machine: Machine) -> bool:
+    """Most groups never reuse an id, so the names of their members' Nodes need not be stored."""
+    return bool(machine.backend_name) and not machine.incarnation
 
 
 def _by_id(
@@ -119,9 +124,14 @@ def _by_name(pools: Collection[Pool], node: NodeRef, now: float) -> Identity:
     # k3s makes an id from the Node's name. Any other id may well be that of a stranger.
     foreign = provider_id and not provider_id.endswith(f"://{name}")
     doubt = len(fitting) > 1 or any(foreign and m.node_name.lower() != name for _, m in fitting)
-    return Identity(
-        fitting, gone=max(past, key=lambda found: found[1].at, default=None), doubt=doubt
+    gone = max(past, key=lambda found: found[1].at, default=None)
+    earlier = _gone_by_name(pools, name, now) if fitting else []
+    recently = any(
+        now - max(tombstone.at, machine.inherited_at or machine.recorded_at) < ID_QUARANTINE
+        for _, machine in fitting
+        for _, tombstone in earlier
     )
+    return Identity(fitting, gone=gone, doubt=doubt, quarantined=recently)
 
 
 def _gone_by_id(

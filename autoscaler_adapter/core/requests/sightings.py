@@ -6,7 +6,7 @@ from autoscaler_adapter.core.model.change import ChangeBuilder
 from autoscaler_adapter.core.model.machine import Machine, Phase, Sighting
 from autoscaler_adapter.core.model.names import derives
 from autoscaler_adapter.core.model.pool import Change, Pool
-from autoscaler_adapter.core.requests.identity import ID_QUARANTINE, Identity, NodeRef
+from autoscaler_adapter.core.requests.identity import ID_QUARANTINE, Identity, NodeRef, id_is_enough
 
 SIGHTING_LASTS = 15 * 60.0
 _RENEWED_AFTER = 5 * 60.0
@@ -41,10 +41,10 @@ def _after_seeing(
         return machine
     # A Node that is still Ready this long after its id changed hands has a live kubelet.
     proven = ready and now - (machine.inherited_at or machine.recorded_at) >= ID_QUARANTINE
-    holder = machine.provider_id == node.provider_id
+    proven = proven and not identity.namesakes  # or else that kubelet is probably theirs
     if identity.by_id and identity.gone:
         seen = _unsighted(machine, node)
-    elif identity.by_id and (not identity.doubt or (holder and proven and not machine.joined_as)):
+    elif identity.by_id and (not identity.doubt or (proven and not machine.joined_as)):
         seen = _joined(_unsighted(machine, node), node)
     else:
         ambiguous = identity.doubt and (identity.by_id or len(identity.machines) > 1)
@@ -60,7 +60,7 @@ def _joined(machine: Machine, node: NodeRef) -> Machine:
     if machine.joined_as:
         tells = own_name and not derives(machine.joined_as, machine.node_name)
     else:
-        unrelated = not own_name and not machine.backend_name
+        unrelated = not own_name and not id_is_enough(machine)
         tells = unrelated or machine.phase is not Phase.RUNNING or machine.inherited_at is not None
     return replace(machine, joined_as=node.name) if tells else machine
 
