@@ -52,9 +52,7 @@ def _problem(found: ErrorDetails) -> str:
 
 
 def _unusable(problems: list[str]) -> AdapterError:
-    causes = [
-        clip(printable(redact(text).partition("; ")[0]), _LONGEST_PROBLEM) for text in problems
-    ]
+    causes = [clip(printable(redact(text)), _LONGEST_PROBLEM) for text in problems]
     return AdapterError(f"the description cannot be used: {some(causes)}")
 
 

@@ -197,6 +197,7 @@ def test_huge_pages_and_reservations_come_off_as_in_the_kubelet():
         ("big", None, "node: "),
         (None, None, "node: "),
         ({"cpu": "many"}, None, "node.cpu: 'many' is not a quantity"),
+        ({"cpu": "2; 4"}, None, "node.cpu: '2; 4' is not a quantity"),
         ({"cpu": 0}, None, "node.cpu: no pod fits"),
         ({"cpu": -1}, None, "node.cpu"),
         ({"cpu": True}, None, "node.cpu"),
