@@ -126,7 +126,7 @@ async def test_a_mongod_that_cannot_start_is_reported_in_its_own_words(tmp_path,
             pass
 
 
-async def test_a_data_dir_that_is_a_file_is_refused_with_the_cure(tmp_path):
+async def test_a_data_dir_that_is_a_file_is_refused_with_a_hint(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(AdapterError, match="set dataDir to a folder"):
         async with private_mongod(tmp_path / "file"):

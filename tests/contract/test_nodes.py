@@ -75,7 +75,7 @@ def test_a_deleted_machines_node_goes_a_strangers_stays_and_history_says_why(pla
     assert ("reconciler", f"filled in the Node's providerID: {provider_id} on {name}") in told
     assert ("grpc", f"deletion requested (scale-down): {name}") in told
     assert told[-1] == ("reconciler", f"deleted the Node of a gone machine: {name}")
-    assert "cannot tend" not in adapter.log()
+    assert [event for event in adapter.events() if "controller" in event["event"]] == []
 
 
 def test_a_forbidden_delete_is_a_condition_until_it_is_granted(plane, adapter):

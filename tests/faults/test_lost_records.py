@@ -75,7 +75,7 @@ def test_a_dropped_database_is_rebuilt_from_the_backend(make_adapter, backend, m
     until(lambda: len(database.history.index_information()) > 1, what="the indexes")
 
 
-def test_a_restore_to_an_older_revision_takes_in_the_newer_machines(make_adapter, backend):
+def test_a_restore_to_an_older_revision_adopts_the_newer_machines(make_adapter, backend):
     adapters = [make_adapter({"general": {"driver": backend.driver}}) for _ in range(2)]
     backup = dump(adapters[0].db)
     adapters[0].increase("general", 2)

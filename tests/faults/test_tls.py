@@ -104,7 +104,7 @@ def test_a_stranger_is_refused_by_every_method_of_every_service(service, strange
     assert service.target("general") == before
 
 
-def test_a_wrong_name_is_told_the_cure_and_logged_once(service):
+def test_a_wrong_name_gets_a_hint_and_is_logged_once(service):
     with dial(service, CA.credentials(CA.issue("intern"))) as channel:
         for _ in range(3):
             with pytest.raises(grpc.RpcError, match=r"\(intern\).*grpc\.tls\.allowedClients"):

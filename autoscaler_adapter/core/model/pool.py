@@ -88,7 +88,7 @@ class Change:
     put: tuple[Machine, ...] = ()
     removed: tuple[Tombstone, ...] = ()
     status: PoolStatus | None = None
-    rewrite: bool = False  # `put` replaces every record; with no facts either, the pool goes
+    rewrite: bool = False  # `put` replaces every record; with no status either, the pool goes
     about: tuple[
         Machine | Tombstone, ...
     ] = ()  # unchanged, but history finds the entry by them too
