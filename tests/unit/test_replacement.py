@@ -433,6 +433,12 @@ def test_a_successor_whose_node_the_watch_has_missed_is_not_deleted():
     assert not roll.deleted
 
 
+def test_a_node_that_the_autoscaler_simulates_casts_no_doubt_on_the_one_it_copies():
+    roll = Roll(1, outdated=True)
+    assert not roll.sees("id://a", "template-node-for-pool-344150387075283621-upcoming-0")
+    assert roll.outdate().finish().deleted == ["a"]
+
+
 def test_a_node_that_is_seen_before_its_id_is_listed_is_in_no_doubt_afterwards():
     story = Story()
     [name] = story.increase(1)
