@@ -334,3 +334,13 @@ def test_an_ordinary_node_takes_the_short_path_and_causes_no_write():
         assert plainly_in([story.pool], "id://a", node) is story.pool
         assert not story.sees("id://a", node)
         assert plainly_in([story.pool], "id://a", "id://a") is None
+
+
+@pytest.mark.parametrize("first", [None, "adopted-1"])
+def test_a_node_that_the_autoscaler_only_simulates_leaves_no_trace(first):
+    story = Story(*[holding(first)] if first else [])
+    if not first:
+        create(story)
+    before = list(story.pool.machines)
+    story.sees(ID, "template-node-for-general-5130-upcoming-0")
+    assert list(story.pool.machines) == before

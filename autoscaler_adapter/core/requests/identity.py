@@ -15,6 +15,7 @@ from autoscaler_adapter.core.model.pool import Pool
 ID_QUARANTINE = 10 * 60.0
 
 UNREGISTERED, CREATE_ERROR, ZERO_OR_MAX = "unregistered", "create-error", "zero-or-max"
+TEMPLATE_PREFIX = "template-node-for-"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,11 @@ class NodeRef:
     def named(self) -> bool:
         """Whether its name says anything. A placeholder's only repeats its id."""
         return not self.placeholder and self.name not in ("", self.provider_id)
+
+    @property
+    def simulated(self) -> bool:
+        """The autoscaler tries pods on copies of a real Node, which keep its providerID."""
+        return self.name.startswith(TEMPLATE_PREFIX)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,10 +6,9 @@ from autoscaler_adapter.core.model.errors import Code, RefusedError
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.model.template import effective_template, price_of
+from autoscaler_adapter.core.requests.identity import TEMPLATE_PREFIX
 from autoscaler_adapter.util.quantity import parse_quantity
 from autoscaler_adapter.util.text import clip
-
-TEMPLATE_PREFIX = "template-node-for-"
 
 # Round figures near what public clouds ask for an hour, by the unit of each resource.
 _RATES = {"cpu": 0.03, "memory": 0.004 / 2**30, "nvidia.com/gpu": 0.7}

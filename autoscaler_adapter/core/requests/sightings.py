@@ -37,7 +37,7 @@ def record_node(
 def _after_seeing(
     machine: Machine, identity: Identity, node: NodeRef, now: float, ready: bool
 ) -> Machine:
-    if not node.named or not machine.wanted:
+    if not node.named or not machine.wanted or node.simulated:
         return machine
     # A Node that is still Ready this long after its id changed hands has a live kubelet.
     proven = ready and now - (machine.inherited_at or machine.recorded_at) >= ID_QUARANTINE
