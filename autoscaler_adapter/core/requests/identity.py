@@ -16,6 +16,7 @@ from autoscaler_adapter.core.requests.pricing import TEMPLATE_PREFIX
 ID_QUARANTINE = 10 * 60.0
 
 UNREGISTERED, CREATE_ERROR, ZERO_OR_MAX = "unregistered", "create-error", "zero-or-max"
+TEMPLATE_PREFIX = "template-node-for-"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,11 @@ class NodeRef:
         # The autoscaler simulates an upcoming Node as a copy of a real one, with that one's id.
         made_up = self.placeholder or self.name.startswith(TEMPLATE_PREFIX)
         return not made_up and self.name not in ("", self.provider_id)
+
+    @property
+    def simulated(self) -> bool:
+        """The autoscaler tries pods on copies of a real Node, which keep its providerID."""
+        return self.name.startswith(TEMPLATE_PREFIX)
 
 
 @dataclass(frozen=True, slots=True)
