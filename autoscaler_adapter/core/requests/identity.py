@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from autoscaler_adapter.core.model.machine import Machine, Reason, Tombstone, parse_pending_id
 from autoscaler_adapter.core.model.names import derives, is_generated
 from autoscaler_adapter.core.model.pool import Pool
-from autoscaler_adapter.core.requests.pricing import TEMPLATE_PREFIX
 
 # Long enough for a dead Node to stop being Ready, and for the autoscaler's caches to turn over.
 ID_QUARANTINE = 10 * 60.0
@@ -33,9 +32,7 @@ class NodeRef:
     @property
     def named(self) -> bool:
         """Whether its name says anything. A placeholder's only repeats its id."""
-        # The autoscaler simulates an upcoming Node as a copy of a real one, with that one's id.
-        made_up = self.placeholder or self.name.startswith(TEMPLATE_PREFIX)
-        return not made_up and self.name not in ("", self.provider_id)
+        return not self.placeholder and self.name not in ("", self.provider_id)
 
     @property
     def simulated(self) -> bool:
