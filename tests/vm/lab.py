@@ -24,10 +24,11 @@ class Lab:
         # From here on, a guest can join only with a token that the adapter made.
         self.cluster.kubectl("delete", "secrets", "--namespace=kube-system", *self.cluster.tokens())
 
-    def ready_node(self, guest):
-        """Wait for a guest's Node to be Ready, and return it."""
+    def ready_node(self, guest, meanwhile=lambda: None):
+        """Wait for a guest's Node to be Ready, and return it. `meanwhile` runs at each look."""
 
         def ready():
+            meanwhile()
             console = self.hypervisor.console(guest)
             for sign in ("Failed to run module", "Kernel panic"):
                 assert sign not in console, f"{guest} will not join:\n{console[-3000:]}"

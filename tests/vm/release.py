@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 
 from tests.support import chart
 from tests.support.chart import NAMESPACE, RELEASE
@@ -14,6 +15,7 @@ from tests.vm.host import ADDRESS, BRIDGE
 from tests.vm.hypervisor import STORAGE_POOL
 from tests.vm.lab import SYSTEM
 
+ADAPTERS = "--selector=app.kubernetes.io/component=adapter"
 CLIENT_FILES = "/run/secrets/libvirt"
 HOPELESS = {"CrashLoopBackOff", "CreateContainerConfigError", "ErrImagePull", "ImagePullBackOff"}
 
@@ -102,6 +104,10 @@ class Release:
         count = values["adapter"]["replicas"] + len(volumes) + 1
         self._lab.until(lambda: self._has_ready_pods(count), "the chart's pods", 900)
 
+    def hasten_config(self):
+        """A kubelet updates a pod's ConfigMap about once a minute, or when the pod changes."""
+        self.kubectl("annotate", "pods", ADAPTERS, "--overwrite", f"changed-at={time.time()}")
+
     def _has_ready_pods(self, count):
         for pod, container in self.containers():
             waiting = container["state"].get("waiting", {})
@@ -118,8 +124,7 @@ class Release:
 
     def log(self):
         """The events that the adapter's replicas have logged."""
-        selector = "--selector=app.kubernetes.io/component=adapter"
-        return [json.loads(n) for n in self.kubectl("logs", selector, "--tail=-1").splitlines()]
+        return [json.loads(n) for n in self.kubectl("logs", ADAPTERS, "--tail=-1").splitlines()]
 
     def command(self, *arguments):
         """Run one of the adapter's commands in its pod, and return the JSON that it prints."""

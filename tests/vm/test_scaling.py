@@ -1,4 +1,4 @@
-"""One guest's whole life, from a pending pod to nothing."""
+"""A pool's whole life: a pending pod boots a guest, another replaces it, and nothing is left."""
 
 import base64
 
@@ -8,7 +8,7 @@ from autoscaler_adapter.util.quantity import parse_quantity
 from tests.vm.cluster import is_ready
 from tests.vm.images import PAUSE
 from tests.vm.lab import SYSTEM
-from tests.vm.release import libvirt_pool, manifest
+from tests.vm.release import libvirt_pool, merged
 
 # Every wait has a limit of its own, which names what it waited for.
 pytestmark = pytest.mark.timeout(0)
@@ -22,27 +22,34 @@ POOL = libvirt_pool(
     max=2,
     driver={"disk": "10Gi"},
     node={"cpu": 1, "memory": "2Gi", "labels": LABELS, "taints": [TAINT]},
+    replace={"outdated": True},
 )
-POD = manifest(
-    "Pod",
-    "job",
-    spec={
-        "nodeSelector": LABELS,
-        "tolerations": [TAINT],
-        "terminationGracePeriodSeconds": 1,
-        "containers": [
-            {
-                "name": "job",
-                "image": PAUSE,
-                "command": ["sh", "-c", "echo at work; exec sleep infinity"],
-                "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}},
-            }
-        ],
+CONTAINER = {
+    "name": "job",
+    "image": PAUSE,
+    "command": ["sh", "-c", "echo at work; exec sleep infinity"],
+    "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}},
+}
+JOB = {
+    "apiVersion": "apps/v1",
+    "kind": "Deployment",
+    "metadata": {"name": "job"},
+    "spec": {
+        "selector": {"matchLabels": {"app": "job"}},
+        "template": {
+            "metadata": {"labels": {"app": "job"}},
+            "spec": {
+                "nodeSelector": LABELS,
+                "tolerations": [TAINT],
+                "terminationGracePeriodSeconds": 1,
+                "containers": [CONTAINER],
+            },
+        },
     },
-)
+}
 
 
-def test_a_pending_pod_boots_a_guest_that_joins_runs_it_and_leaves_nothing(lab, release, subtests):
+def test_a_pending_pod_boots_a_guest_which_is_replaced_and_leaves_nothing(lab, release, subtests):
     cluster, hypervisor = lab.cluster, lab.hypervisor
     volumes_before, requesters_before = hypervisor.volumes(), cluster.certificate_requesters()
 
@@ -52,27 +59,22 @@ def test_a_pending_pod_boots_a_guest_that_joins_runs_it_and_leaves_nothing(lab, 
         assert alarms(release) == []
     estimate = template(release)
 
-    cluster.apply(POD)
-    (secret,) = lab.until(cluster.tokens, "a bootstrap token", 180).values()
-    token = {key: base64.b64decode(value).decode() for key, value in secret["data"].items()}
-    (guest,) = lab.until(lambda: hypervisor.guests() - {SYSTEM}, "a guest", 180)
-    lab.ready_node(guest)
-    lab.until(lambda: is_ready(cluster.read("pods", "default")["job"]), "the pod to run", 180)
-    node = cluster.read("nodes")[guest]
+    cluster.apply(JOB)
+    first, first_token = next_guest(lab, known={SYSTEM})
+    lab.ready_node(first)
+    pod = running_pod(lab, first)
+    node = cluster.read("nodes")[first]
 
     with subtests.test("the guest runs the pod"):
-        assert cluster.read("pods", "default")["job"]["spec"]["nodeName"] == guest
-        lab.until(lambda: cluster.kubectl("logs", "job") == "at work\n", "the pod's output", 60)
-        assert hypervisor.guests() == {SYSTEM, guest}
+        lab.until(lambda: cluster.kubectl("logs", pod) == "at work\n", "the pod's output", 60)
+        assert hypervisor.guests() == {SYSTEM, first}
         assert len(hypervisor.volumes() - volumes_before) == 2  # its disk and its seed
     with subtests.test("its Node has the pool's labels and taints, and the guest's id"):
         assert node["metadata"]["labels"].items() >= LABELS.items()
         assert TAINT in node["spec"]["taints"]
-        uuid = hypervisor.virsh("domuuid", guest).strip()
+        uuid = hypervisor.virsh("domuuid", first).strip()
         assert node["spec"]["providerID"] == f"libvirt://{uuid}"
-    with subtests.test("it joined with its own token, which is then revoked"):
-        requesters = cluster.certificate_requesters() - requesters_before
-        assert requesters == {f"system:bootstrap:{token['token-id']}"}
+    with subtests.test("its token is revoked"):
         lab.until(lambda: not cluster.tokens(), "the token to be revoked", 60)
     with subtests.test("the template promised a little less than the Node has"):
         real = amounts(node["status"]["allocatable"])
@@ -84,8 +86,36 @@ def test_a_pending_pod_boots_a_guest_that_joins_runs_it_and_leaves_nothing(lab, 
         findings = release.command("doctor", "--timeout=2m")["findings"]
         assert [f for f in findings if f["severity"] != "note" and EMULATED not in str(f)] == []
 
-    cluster.kubectl("delete", "pod", "job")
-    lab.until(lambda: set(cluster.read("nodes")) == {SYSTEM}, "the Node to be deleted", 300)
+    release.install({"config": {"pools": [merged(POOL, {"driver": {"disk": "20Gi"}})]}})
+    release.hasten_config()
+    second, second_token = next_guest(lab, known={SYSTEM, first})
+
+    def untouched_until_ready():
+        # In this order, so that what was seen of the old Node came before the new one was Ready.
+        pods, nodes = cluster.read("pods", "default"), cluster.read("nodes")
+        if not (second in nodes and is_ready(nodes[second])):
+            assert not nodes[first]["spec"].get("unschedulable")
+            assert "deletionTimestamp" not in pods[pod]["metadata"]
+
+    lab.ready_node(second, meanwhile=untouched_until_ready)
+    running_pod(lab, second)
+    lab.until(lambda: first not in cluster.read("nodes"), f"the Node {first} to be deleted", 300)
+
+    with subtests.test("one guest, with the larger disk, has replaced the first"):
+        assert hypervisor.guests() == {SYSTEM, second}
+        assert all(name.startswith(second) for name in hypervisor.volumes() - volumes_before)
+        capacity = amounts(cluster.read("nodes")[second]["status"]["capacity"])
+        assert capacity["ephemeral-storage"] > parse_quantity("19Gi")
+    with subtests.test("each guest joined with a token of its own"):
+        ids = {first_token["token-id"], second_token["token-id"]}
+        assert len(ids) == 2
+        requesters = cluster.certificate_requesters() - requesters_before
+        assert requesters == {f"system:bootstrap:{token_id}" for token_id in ids}
+    node = cluster.read("nodes")[second]
+
+    # An annotation that the replacement left behind would keep this from happening.
+    cluster.kubectl("delete", "deployment", "job")
+    lab.until(lambda: set(cluster.read("nodes")) == {SYSTEM}, "the scale-down", 300)
 
     with subtests.test("nothing is left, and nothing else is gone"):
         assert hypervisor.guests() == {SYSTEM}
@@ -96,9 +126,29 @@ def test_a_pending_pod_boots_a_guest_that_joins_runs_it_and_leaves_nothing(lab, 
         for part in ("capacity", "allocatable"):
             assert learned[part] == amounts(node["status"][part])
         assert learned["labels"].items() <= node["metadata"]["labels"].items()
-    with subtests.test("the adapter had no trouble, and never logged the token"):
+    with subtests.test("the adapter had no trouble, and never logged a token"):
         assert alarms(release) == []
-        assert token["token-secret"] not in str(release.log())
+        log = str(release.log())
+        assert first_token["token-secret"] not in log
+        assert second_token["token-secret"] not in log
+
+
+def next_guest(lab, known):
+    """Wait for the adapter to make a guest. Returns its name, and the fields of its token."""
+    (secret,) = lab.until(lab.cluster.tokens, "a bootstrap token", 240).values()
+    (guest,) = lab.until(lambda: lab.hypervisor.guests() - known, "a guest", 180)
+    return guest, {key: base64.b64decode(value).decode() for key, value in secret["data"].items()}
+
+
+def running_pod(lab, guest):
+    """Wait for the job's pod to run on that guest, and return its name."""
+
+    def names():
+        pods = lab.cluster.read("pods", "default", fieldSelector=f"spec.nodeName={guest}")
+        return [name for name, pod in pods.items() if is_ready(pod)]
+
+    (name,) = lab.until(names, f"the pod to run on {guest}", 240)
+    return name
 
 
 def alarms(release):
