@@ -91,6 +91,7 @@ class AutoScalingGroup(Rig):
         self._url, self.moto = moto()
         self.name = name or f"nodes-{uuid.uuid4().hex[:8]}"
         self.states = {}  # lifecycle states to show instead of moto's, by instance id
+        self.launched_from = {}  # fields to show instead of moto's launch settings, by instance id
         self.extras = {}  # fields to add to the group's description
         self.refusals = {}  # (status, code, message), by action or instance id; "*" is any
         self.before = {}  # a function to run before each request, by action
@@ -269,6 +270,11 @@ class AutoScalingGroup(Rig):
                 name, state = instance.findtext("InstanceId"), instance.find("LifecycleState")
                 booting = self._slow and name not in self._booted
                 state.text = self.states.get(name, "Pending" if booting else state.text)
+                if name in self.launched_from:  # moto shows the group's present ones
+                    for tag in ("LaunchTemplate", "LaunchConfigurationName", "InstanceType"):
+                        for shown in instance.findall(tag):
+                            instance.remove(shown)
+                    _fill(instance, self.launched_from[name])
             lifecycle = "Terminating:Retained" if self.retains else "Terminating:Wait"
             leaving = {"AvailabilityZone": f"{REGION}a", "LifecycleState": lifecycle}
             _fill(group.find("Instances"), [leaving | {"InstanceId": i} for i in self._terminating])

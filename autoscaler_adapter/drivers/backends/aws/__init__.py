@@ -31,6 +31,7 @@ from autoscaler_adapter.drivers import (
 from autoscaler_adapter.drivers.backends.aws.api import Api
 from autoscaler_adapter.drivers.backends.aws.description import described
 from autoscaler_adapter.drivers.backends.aws.errors import launch_fault
+from autoscaler_adapter.drivers.backends.aws.outdated import Outdated, Verdict
 
 if TYPE_CHECKING:
     from types_boto3_autoscaling import AutoScalingClient
@@ -79,13 +80,15 @@ class AwsDriver(GroupDriver[AwsSettings]):
     def __init__(self, settings: AwsSettings, context: PoolContext) -> None:
         super().__init__(settings, context)
         self._api = Api(settings.region, settings.endpoint)
+        self._outdated = Outdated(self._api)
 
     async def describe(self) -> Description:
         return await described(self._api, dict(await self._group()))
 
     async def list_group(self) -> GroupListing:
         group = await self._group()
-        listing = _listing(group)
+        verdict = await self._outdated.among(dict(group), [dict(i) for i in _present(group)])
+        listing = _listing(group, verdict)
         short = len(_present(group)) < listing.size
         pending = any(member.state is State.CREATING for member in listing.members)
         if listing.launch_failure or not (short or pending):
@@ -168,18 +171,18 @@ class AwsDriver(GroupDriver[AwsSettings]):
         return await self._api.call("autoscaling", request)
 
 
-def _listing(group: Group) -> GroupListing:
+def _listing(group: Group, verdict: Verdict) -> GroupListing:
     standby = _in_standby(group)
     suspended = Fault(ErrorKind.INVALID, "the group's Launch process is suspended; resume it")
     return GroupListing(
-        members=[_listed(instance) for instance in _members(group)],
+        members=[_listed(instance, verdict) for instance in _members(group)],
         size=group["DesiredCapacity"] + standby,
         min_size=group["MinSize"] + standby,
         max_size=group["MaxSize"] + standby,
         launch_failure=suspended if _suspended(group, "Launch") else None,
         can_lower=_can_lower(group),
         problem=_problem(group),
-        warnings=list(_warnings(group)),
+        warnings=[*_warnings(group), *verdict.warnings],
     )
 
 
@@ -203,10 +206,16 @@ def _with_launch_failure(
     )
 
 
-def _listed(instance: Instance) -> Listed:
+def _listed(instance: Instance, verdict: Verdict) -> Listed:
     name = instance["InstanceId"]
     provider_id = f"aws:///{instance['AvailabilityZone']}/{name}"
-    return Listed(name, _state(instance), provider_id, backend_state=instance["LifecycleState"])
+    return Listed(
+        name,
+        _state(instance),
+        provider_id,
+        backend_state=instance["LifecycleState"],
+        outdated=name in verdict.outdated,
+    )
 
 
 def _members(group: Group) -> list[Instance]:

@@ -21,6 +21,12 @@ class Launch:
     """Empty if it cannot be read."""
 
 
+def version_query(specification: Json) -> Json:
+    """For DescribeLaunchTemplateVersions. A group shows the id and the name, and EC2 takes one."""
+    by = "LaunchTemplateId" if "LaunchTemplateId" in specification else "LaunchTemplateName"
+    return {by: specification[by], "Versions": [specification.get("Version") or "$Default"]}
+
+
 class Launches:
     """Reads each launch template and image once, however many overrides share it."""
 
@@ -62,9 +68,7 @@ class Launches:
         return found
 
     async def _template(self, specification: Json) -> Json:
-        # A group shows both the id and the name, and EC2 takes only one.
-        by = "LaunchTemplateId" if "LaunchTemplateId" in specification else "LaunchTemplateName"
-        query = {by: specification[by], "Versions": [specification.get("Version") or "$Default"]}
+        query = version_query(specification)
         if (key := str(query)) not in self._templates:
             data = await self._template_data(query)
             if data.get("ImageId", "").startswith("resolve:ssm:"):

@@ -1,0 +1,97 @@
+"""Which instances a group would launch from other settings now. In doubt, one is not outdated."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from autoscaler_adapter.drivers import DriverError
+from autoscaler_adapter.drivers.backends.aws.api import Api, Json
+from autoscaler_adapter.drivers.backends.aws.launches import version_query
+
+# A private VPC may silently drop what goes to EC2. That must not cost the listing.
+EC2_TIMEOUT = 5.0
+RETRY_AFTER = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    outdated: frozenset[str] = frozenset()  # instance ids
+    warnings: Sequence[str] = ()
+
+
+@dataclass(slots=True)
+class Outdated:
+    api: Api
+    _last: Verdict = field(default_factory=Verdict)
+    _judged: object = None  # the launch settings that `_last` is about
+    _retry_at: float = 0.0
+
+    async def among(self, group: Json, instances: Sequence[Json]) -> Verdict:
+        """`group` must have been read first, so that no instance is newer than `$Latest`."""
+        settings = group.get("LaunchConfigurationName"), _templates(group)
+        if settings != self._judged:
+            self._judged, self._last, self._retry_at = settings, Verdict(), 0.0
+        if time.monotonic() < self._retry_at:
+            return self._last
+        try:
+            async with asyncio.timeout(EC2_TIMEOUT):
+                self._last = Verdict(await self._judge(group, instances))
+        except (DriverError, TimeoutError) as error:
+            self._retry_at = time.monotonic() + RETRY_AFTER
+            # A passing fault keeps the last verdict, or it would undo a replacement under way.
+            if isinstance(error, DriverError) and not error.fault.kind.passes:
+                unknown = "no instance counts as outdated, as the template's version is unknown"
+                self._last = Verdict(warnings=[f"{unknown}: {error.fault.message}"])
+        return self._last
+
+    async def _judge(self, group: Json, instances: Sequence[Json]) -> frozenset[str]:
+        versions: dict[str, str] = {}
+
+        async def fits(used: Json, wanted: Json) -> bool:
+            by = "LaunchTemplateId" if "LaunchTemplateId" in wanted else "LaunchTemplateName"
+            if used.get(by, wanted[by]) != wanted[by]:
+                return False
+            if not used.get("Version", "").isdigit():
+                return True
+            query = version_query(wanted)
+            if (key := str(query)) not in versions:
+                versions[key] = await self._number(query)
+            return versions[key] in ("", used["Version"])
+
+        async def is_outdated(instance: Json) -> bool:
+            if name := instance.get("LaunchConfigurationName"):
+                return bool(name != group.get("LaunchConfigurationName"))
+            if used := instance.get("LaunchTemplate"):
+                candidates = _templates_for(group, instance.get("InstanceType", ""))
+                return not any([await fits(used, wanted) for wanted in candidates])
+            return False
+
+        return frozenset([i["InstanceId"] for i in instances if await is_outdated(i)])
+
+    async def _number(self, query: Json) -> str:
+        """The version that is meant, also by `$Latest` or `$Default`. Empty if there is none."""
+        [version] = query["Versions"]
+        if version.isdigit():
+            return str(int(version))
+        operation = "describe_launch_template_versions"
+        found = await self.api.all_of("LaunchTemplateVersions", "ec2", operation, **query)
+        return str(found[0]["VersionNumber"]) if found else ""
+
+
+def _templates(group: Json) -> list[tuple[str, Json]]:
+    """Each template that the group launches from, after the one instance type that it is for."""
+    if "MixedInstancesPolicy" not in group:
+        return [("", group["LaunchTemplate"])] if "LaunchTemplate" in group else []
+    mixed = group["MixedInstancesPolicy"]["LaunchTemplate"]
+    return [
+        (override.get("InstanceType", ""), (mixed | override)["LaunchTemplateSpecification"])
+        for override in mixed.get("Overrides") or [{}]
+    ]
+
+
+def _templates_for(group: Json, instance_type: str) -> list[Json]:
+    """A type that no override names may have come from any of them."""
+    templates = _templates(group)
+    own = [template for name, template in templates if name == instance_type]
+    return own or [template for _, template in templates]
