@@ -19,6 +19,7 @@ from autoscaler_adapter.core.model.pool import Decision, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.nodes.tokens import record_join_fault
 from autoscaler_adapter.core.sync.clock import Instant, pull_back
+from autoscaler_adapter.core.sync.config_changes import record_config
 from autoscaler_adapter.core.sync.observe import Owner, listing_failed, observe
 from autoscaler_adapter.core.sync.plan import (
     Call,
@@ -200,6 +201,7 @@ class ReconcileSequence:
         """What follows from a change goes in the same transaction."""
         return await self._store.write(
             *decisions,
+            lambda pool, now: record_config(pool, now, spec=self.spec),
             lambda pool, now: follow_schedules(pool, now, spec=self.spec),
             lambda pool, now: review(
                 pool,

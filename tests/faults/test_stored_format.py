@@ -135,6 +135,7 @@ LATEST = Stored(
         leaving=Leaving("i-leaving", T + 14, "terminating"),
         orphaned_tokens=(Token("def456", T + 18, deleted=True),),
         template=TEMPLATE,
+        key_digests=(("max", "0a1b2c3d"),),
         scheduled_min=4,
         scheduled_by='"0 8 * * *" (UTC)',
         replacing=ReplaceStatus(

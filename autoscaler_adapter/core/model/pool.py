@@ -72,6 +72,7 @@ class PoolStatus:
     scheduled_min: int = 0  # of the schedules that are open, so that no read needs the time
     scheduled_by: str = ""  # the schedule that set it
     replacing: ReplaceStatus = field(default_factory=ReplaceStatus)
+    key_digests: tuple[tuple[str, str], ...] = ()  # of the config, as history last recorded it
 
 
 @dataclass(frozen=True, slots=True)

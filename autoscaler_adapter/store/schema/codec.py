@@ -23,6 +23,7 @@ TEXT = Codec(core_schema.str_schema(), str)
 INT = Codec(core_schema.int_schema(), int)
 BOOL = Codec(core_schema.bool_schema(), bool)
 TIME = Codec(core_schema.float_schema(), float)  # Unix time
+PAIR = Codec(core_schema.tuple_schema([TEXT.schema, TEXT.schema]), list)
 
 
 def tuple_of(item: Codec) -> Codec:

@@ -19,6 +19,7 @@ from autoscaler_adapter.core.sync.repair import find_corruption
 from autoscaler_adapter.store.schema.codec import (
     BOOL,
     INT,
+    PAIR,
     TEXT,
     TIME,
     Document,
@@ -154,6 +155,7 @@ _STATUS = Record(
     scheduled_min=Field("scheduledMin", INT, 0),
     scheduled_by=Field("scheduledBy", TEXT, ""),
     replacing=Field("replacing", _REPLACING, _REPLACING.read({})),
+    key_digests=Field("keyDigests", tuple_of(PAIR), ()),
 )
 
 

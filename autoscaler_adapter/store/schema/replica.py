@@ -4,7 +4,16 @@ from pydantic_core import core_schema
 
 from autoscaler_adapter.core.model.conditions import Condition, ConditionType
 from autoscaler_adapter.core.model.replica import Replica, RunningCall
-from autoscaler_adapter.store.schema.codec import BOOL, TEXT, TIME, Codec, Field, Record, tuple_of
+from autoscaler_adapter.store.schema.codec import (
+    BOOL,
+    PAIR,
+    TEXT,
+    TIME,
+    Codec,
+    Field,
+    Record,
+    tuple_of,
+)
 
 _TYPE = Codec(core_schema.no_info_after_validator_function(ConditionType, TEXT.schema), str)
 _PARTS = Record(
@@ -22,7 +31,6 @@ _CALL = Record(
     machine=Field("machine", TEXT, ""),
     started_at=Field("startedAt", TIME),
 )
-_PAIR = Codec(core_schema.tuple_schema([TEXT.schema, TEXT.schema]), list)
 
 REPLICA = Record(
     Replica,
@@ -35,6 +43,6 @@ REPLICA = Record(
     running=Field("running", BOOL, False),
     expiring_certificate=Field("expiringCertificate", TEXT, ""),
     calls=Field("calls", tuple_of(_CALL), ()),
-    fingerprints=Field("fingerprints", tuple_of(_PAIR), ()),
+    fingerprints=Field("fingerprints", tuple_of(PAIR), ()),
     configured_at=Field("configuredAt", TIME, None),
 )
