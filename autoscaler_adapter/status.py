@@ -35,6 +35,7 @@ from autoscaler_adapter.util.text import some
 
 class Source(StrEnum):
     CONFIG = "config"
+    SCHEDULE = "schedule"
     GROUP = "group"  # the backend's own limit, where it is the tighter one
 
 
@@ -78,8 +79,10 @@ class PoolSummary:
         """Where `min` and `max` come from."""
         if self.spec is None:
             return None, None
+        scheduled = self.spec.min < min(self.pool.status.scheduled_min, self.spec.max) == self.min
+        other = Source.SCHEDULE if scheduled else Source.GROUP
         return (
-            Source.CONFIG if self.min == self.spec.min else Source.GROUP,
+            Source.CONFIG if self.min == self.spec.min else other,
             Source.CONFIG if self.max == self.spec.max else Source.GROUP,
         )
 
@@ -102,10 +105,18 @@ class PoolSummary:
         return round(self.price[0] * (len(machines) - unlisted), 9) if self.price else None
 
     @property
+    def outdated(self) -> int:
+        """How many of the machines that are not being deleted are outdated."""
+        return sum(m.wanted and self.pool.outdated(m, self.spec) for m in self.pool.machines)
+
+    @property
+    def requested(self) -> int:
+        """How many of those an operator has asked to replace."""
+        return sum(machine.replace_requested and machine.wanted for machine in self.pool.machines)
+
+    @property
     def replacing(self) -> bool:
-        """Whether a replacement is under way, or an operator has asked for one."""
-        requested = (machine.replace_requested for machine in self.pool.machines)
-        return bool(self.pool.status.replacing.active) or any(requested)
+        return bool(self.pool.status.replacing.active or self.requested)
 
     def machines(self) -> list[Machine]:
         return sorted(self.pool.machines, key=lambda machine: (machine.recorded_at, machine.name))

@@ -17,6 +17,7 @@ from autoscaler_adapter.cli import (
     init,
     pause,
     remove,
+    replace,
     scale,
     schema,
     serve,
@@ -45,6 +46,7 @@ app.command()(verify.verify)
 # Without this, `scale POOL -1` would be told that there is no such option.
 app.command(context_settings={"ignore_unknown_options": True})(scale.scale)
 app.command()(remove.remove)
+app.command()(replace.replace)
 app.command()(pause.pause)
 app.command()(pause.resume)
 app.command()(forget.forget)

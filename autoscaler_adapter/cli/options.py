@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from enum import StrEnum
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, ParamSpec
+from typing import Annotated, ParamSpec, TypeVar
 
 import typer
 
@@ -21,6 +21,7 @@ FAILED = 1  # a problem was found, or the action failed
 BAD_USAGE = 2  # or a bad config
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class UsageError(AdapterError):
@@ -32,17 +33,17 @@ class Format(StrEnum):
     JSON = "json"
 
 
-def on_event_loop(command: Callable[P, Coroutine[None, None, None]]) -> Callable[P, None]:
+def on_event_loop(command: Callable[P, Coroutine[None, None, T]]) -> Callable[P, T]:
     """Make an async function a command. It logs only errors, which keeps its output readable."""
 
     @wraps(command)
-    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
         import uvloop
 
         from autoscaler_adapter.telemetry import configure_logging
 
         configure_logging(logging.ERROR)
-        uvloop.run(command(*args, **kwargs))
+        return uvloop.run(command(*args, **kwargs))
 
     return run
 

@@ -60,19 +60,20 @@ def _as_paragraph(headers: Sequence[str], row: Sequence["Text"]) -> tuple[Part, 
     return plain("", "bold") + row[0], indented(rest, 2)
 
 
-def console() -> "Console":
+def console(*, stderr: bool = False) -> "Console":
     from rich.console import Console
 
-    width = None if sys.stdout.isatty() else _UNWRAPPED
-    return Console(width=width, markup=False, emoji=False, highlight=False)
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNWRAPPED
+    return Console(width=width, stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def show(*parts: Part) -> None:
-    screen = console()
+def show(*parts: Part, stderr: bool = False) -> None:
+    screen = console(stderr=stderr)
     with screen.capture() as capture:
         for part in parts:
             screen.print(part)
-    print("\n".join(line.rstrip() for line in capture.get().splitlines()), flush=True)
+    lines = (line.rstrip() for line in capture.get().splitlines())
+    print("\n".join(lines), file=screen.file, flush=True)
 
 
 def show_json(data: object, *, one_line: bool = False) -> None:

@@ -8,7 +8,8 @@ import typer
 
 from autoscaler_adapter.cli.operate import operate
 from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, Output, Pool
-from autoscaler_adapter.core.requests import operator
+from autoscaler_adapter.cli.wait import Goal, Timeout, Wait, require_wait
+from autoscaler_adapter.core.requests import operator, progress
 
 
 def _size(text: str) -> int:
@@ -22,6 +23,8 @@ def scale(
     size: Annotated[
         int, typer.Argument(metavar="N", parser=_size, help="How many machines it should have.")
     ],
+    wait: Wait = False,
+    timeout: Timeout = None,
     config_file: ConfigFile = DEFAULT_CONFIG,
     output: Output = Format.TEXT,
 ) -> None:
@@ -29,4 +32,8 @@ def scale(
 
     It never removes a machine that exists: `remove` does that, by name.
     """
-    operate(config_file, pool, partial(operator.scale, size=size), output)
+    require_wait(wait=wait, timeout=timeout)
+    hint = f"`status {pool}` shows what becomes of the rest"
+    goal = Goal(partial(progress.of_scaling, size=size), "running", hint, timeout)
+    request = partial(operator.scale, size=size)
+    operate(config_file, pool, request, output, goal=goal if wait else None)

@@ -25,8 +25,13 @@ from autoscaler_adapter.cli.output import (
 from autoscaler_adapter.core.model.conditions import Condition, ConditionType
 from autoscaler_adapter.core.model.errors import UnavailableError
 from autoscaler_adapter.core.model.machine import Machine, Phase
+from autoscaler_adapter.core.model.pool import Pool
+from autoscaler_adapter.core.model.replacement import Replacement, Trigger
 from autoscaler_adapter.core.model.replica import RunningCall
+from autoscaler_adapter.core.model.spec import PoolSpec
+from autoscaler_adapter.core.requests.progress import describe_step
 from autoscaler_adapter.util.duration import roughly
+from autoscaler_adapter.util.text import some
 
 if TYPE_CHECKING:
     from autoscaler_adapter.core.model.template import Sourced, Value
@@ -112,7 +117,9 @@ def as_json(cluster: "ClusterSummary") -> object:
                 ),
                 "costPerHour": summary.cost,
                 "template": _template_json(summary.template),
-                "machines": [_machine_json(machine) for machine in summary.machines()],
+                "surge": summary.pool.surge(),
+                "replacements": [*map(_replacement_json, summary.pool.status.replacing.active)],
+                "machines": [_machine_json(machine, summary) for machine in summary.machines()],
             }
             for summary in cluster.pools
         ],
@@ -156,13 +163,27 @@ def _template_json(template: "Sourced | None") -> object:
     }
 
 
-def _machine_json(machine: Machine) -> object:
+def _replacement_json(replacement: Replacement) -> object:
+    return {
+        "machine": replacement.machine or None,
+        "successor": replacement.successor or None,
+        "trigger": replacement.trigger,
+        "step": replacement.step,
+        "since": timestamp(replacement.since),
+        "podsLeft": replacement.pods_left,
+        "blocked": replacement.blocked or None,
+    }
+
+
+def _machine_json(machine: Machine, summary: "PoolSummary") -> object:
     return {
         "name": machine.name,
         "providerID": machine.provider_id or None,
         "phase": machine.phase,
         "since": timestamp(machine.since),
         "error": machine.error and str(machine.error),
+        "outdated": summary.pool.outdated(machine, summary.spec),
+        "replaceRequested": machine.replace_requested,
     }
 
 
@@ -178,6 +199,9 @@ def as_text(cluster: "ClusterSummary", only: str | None) -> Iterator[Part]:
         rows = [(where, _coloured(c), text(c.message)) for where, c in found]
         yield from ("", table(["WHERE", "CONDITION", "CAUSE"], rows))
 
+    if replacing := [row for pool in cluster.pools for row in _replacement_rows(pool, cluster.now)]:
+        yield from ("", table(["POOL", "TRIGGER", "FOR", "REPLACEMENT"], replacing))
+
     if cluster.calls:
         yield from ("", calls_table(cluster.calls, cluster.now))
 
@@ -188,8 +212,8 @@ def as_text(cluster: "ClusterSummary", only: str | None) -> Iterator[Part]:
         )
 
     if only is not None and (machines := cluster.pools[0].machines()):
-        headers = ["MACHINE", "PHASE", "FOR", "PROVIDER ID"]
-        yield from ("", table(headers, (_machine_row(m, cluster.now) for m in machines)))
+        [summary] = cluster.pools
+        yield from ("", machines_table(summary.pool, summary.spec, machines, cluster.now))
         if errors := [(m.name, text(m.error)) for m in machines if m.error]:
             yield from ("", table(["MACHINE", "ERROR"], errors))
 
@@ -197,11 +221,26 @@ def as_text(cluster: "ClusterSummary", only: str | None) -> Iterator[Part]:
 def _pools_table(cluster: "ClusterSummary") -> Part:
     priced = any(summary.price for summary in cluster.pools)
     headers = ["POOL", "MIN", "MAX", "DESIRED", "RUNNING", "COMING", "FAILED", "DELETING"]
+    dated = any(summary.outdated for summary in cluster.pools)
     rows = (
-        (*_sizes(pool), *[_money(pool.cost)] * priced, _state(pool, cluster.config_valid))
+        (
+            *_sizes(pool),
+            *[pool.outdated] * dated,
+            *[_money(pool.cost)] * priced,
+            _state(pool, cluster.config_valid),
+        )
         for pool in cluster.pools
     )
-    return table([*headers, *["COST/H"] * priced, "STATE"], rows)
+    return table([*headers, *["OUTDATED"] * dated, *["COST/H"] * priced, "STATE"], rows)
+
+
+def _replacement_rows(summary: "PoolSummary", now: float) -> Iterator[Sequence[object]]:
+    pool, status = summary.pool, summary.pool.status.replacing
+    for r in status.active:
+        yield pool.name, r.trigger, roughly(now - r.since), describe_step(r)
+    requested = (m.name for m in summary.machines() if m.replace_requested and m.wanted)
+    if queued := [name for name in requested if not status.of(name)]:
+        yield pool.name, Trigger.REQUESTED, "-", f"not begun: {some(queued)}"
 
 
 def _template_rows(template: "Sourced", summary: "PoolSummary") -> Iterator[Sequence[object]]:
@@ -237,7 +276,7 @@ def _sizes(summary: "PoolSummary") -> Sequence[object]:
 
 
 def _bound(size: int | None, source: str | None) -> str:
-    return "-" if size is None else f"{size} (group)" if source == "group" else str(size)
+    return "-" if size is None else str(size) if source == "config" else f"{size} ({source})"
 
 
 def _state(summary: "PoolSummary", config_valid: bool) -> Part:
@@ -249,6 +288,8 @@ def _state(summary: "PoolSummary", config_valid: bool) -> Part:
         return plain("out of the config" if config_valid else "unknown", "yellow")
     if not summary.pool.offered:
         return plain("not listed yet", "yellow")
+    if summary.replacing:
+        return plain("replacing", "yellow")
     return plain("converging" if summary.template else "not described yet", "yellow")
 
 
@@ -256,8 +297,15 @@ def _coloured(condition: Condition) -> Part:
     return plain(condition.type, "yellow" if condition.type is ConditionType.PAUSED else "red")
 
 
-def _machine_row(machine: Machine, now: float) -> Sequence[object]:
-    name = machine.name
-    if (node := machine.joined_as or machine.node_name) != name:
-        name += f" ({node})"
-    return name, machine.phase, roughly(now - machine.since), machine.provider_id or "-"
+def machines_table(
+    pool: Pool, spec: PoolSpec | None, machines: Sequence[Machine], now: float
+) -> Part:
+    def row(machine: Machine) -> Sequence[object]:
+        name = machine.name
+        if (node := machine.joined_as or machine.node_name) != name:
+            name += f" ({node})"
+        outdated = plain("yes", "yellow") if pool.outdated(machine, spec) else "no"
+        age = roughly(now - machine.since)
+        return name, machine.phase, age, outdated, machine.provider_id or "-"
+
+    return table(["MACHINE", "PHASE", "FOR", "OUTDATED", "PROVIDER ID"], map(row, machines))

@@ -45,7 +45,6 @@ FOR_JOINING = (
     _LIST_REQUESTS,
 )
 FOR_REPLACING = (
-    Permission("get", "", "nodes"),
     Permission("patch", "", "nodes"),
     Permission("list", "", "pods"),
     Permission("create", "", "pods", "eviction"),

@@ -13,6 +13,7 @@ from autoscaler_adapter.config import Config
 from autoscaler_adapter.config.live import LiveConfig
 from autoscaler_adapter.core.model.machine import Phase
 from autoscaler_adapter.core.model.pool import Pool
+from autoscaler_adapter.core.model.replacement import Step
 from autoscaler_adapter.core.model.replica import config_mismatch
 from autoscaler_adapter.core.sync.plan import Verb
 from autoscaler_adapter.reconcile.heartbeat import Heartbeat
@@ -37,6 +38,9 @@ GAUGES = {
     "pool_condition": ("1 for each condition that the pool has.", "pool", "type"),
     "pool_cost_per_hour": ("What its machines cost an hour, if it has a price.", "pool"),
     "pool_longest_wait_seconds": ("The longest time in one phase, other than running.", "pool"),
+    "pool_outdated_machines": ("Machines with other launch settings than the present.", "pool"),
+    "pool_surge_machines": ("Of the desired count, successors beside their old machines.", "pool"),
+    "pool_replacements": ("Replacements at each step.", "pool", "step"),
 }
 _VERSION = version("autoscaler-adapter")
 _PROCESS = ProcessCollector(registry=None)
@@ -74,7 +78,7 @@ class Metrics:
         self._live, self._store, self._heartbeat, self._leading = live, store, heartbeat, leading
         self._last_seen: dict[str, Pool] = {}
         self._scraping = asyncio.Lock()
-        store.on_change(self._count_starts)
+        store.on_change(self._count)
 
     async def scrape(self) -> web.Response:
         """Hundreds of pools make a long page, so calls are let through all along."""
@@ -103,19 +107,34 @@ class Metrics:
         for kind in sorted({condition.type for condition in (*replica.conditions, *mismatch)}):
             page.add("cluster_condition", 1, kind)
 
-    def _count_starts(self, name: str) -> None:
-        """Every replica sees each machine that we asked for start or fail. The leader counts it."""
+    def _count(self, name: str) -> None:
+        """Every replica sees each change. The leader counts it."""
         after = self._store.pool(name)
         before, self._last_seen[name] = self._last_seen.get(name, after), after
-        for was in before.machines.unsettled if self._leading() else ():
-            machine = after.machines.by_name.get(was.name)
-            if machine is None or machine.phase is was.phase or machine.adopted or was.exists:
-                continue
-            if machine.phase is Phase.RUNNING:
-                seconds = max(machine.since - machine.recorded_at, 0)
-                metrics.START_DURATION.labels(name).observe(seconds)
-            elif machine.phase is Phase.FAILED and machine.error:
-                metrics.START_FAILURES.labels(name, machine.error.kind).inc()
+        if self._leading():
+            _count_starts(before, after)
+            _count_replaced(before, after)
+
+
+def _count_starts(before: Pool, after: Pool) -> None:
+    """Of the machines that we asked for, those that have started or failed."""
+    for was in before.machines.unsettled:
+        machine = after.machines.by_name.get(was.name)
+        if machine is None or machine.phase is was.phase or machine.adopted or was.exists:
+            continue
+        if machine.phase is Phase.RUNNING:
+            seconds = max(machine.since - machine.recorded_at, 0)
+            metrics.START_DURATION.labels(after.name).observe(seconds)
+        elif machine.phase is Phase.FAILED and machine.error:
+            metrics.START_FAILURES.labels(after.name, machine.error.kind).inc()
+
+
+def _count_replaced(before: Pool, after: Pool) -> None:
+    """The drains that have ended in a deletion."""
+    for was in before.status.replacing.active:
+        draining = was.step is Step.DRAINING and before.machines.wanted(was.machine)
+        if draining and not after.machines.wanted(was.machine):
+            metrics.REPLACED.labels(after.name, was.trigger).inc()
 
 
 def _add_pool(page: _Page, summary: PoolSummary) -> None:
@@ -127,6 +146,11 @@ def _add_pool(page: _Page, summary: PoolSummary) -> None:
     page.add("pool_max_machines", summary.max or 0, name)
     page.add("pool_converged", summary.converged, name)
     page.add("pool_longest_wait_seconds", summary.longest_wait, name)
+    page.add("pool_outdated_machines", summary.outdated, name)
+    page.add("pool_surge_machines", summary.pool.surge(), name)
+    for step in Step:
+        count = sum(replacement.step is step for replacement in status.replacing.active)
+        page.add("pool_replacements", count, name, step)
     if summary.cost is not None:
         page.add("pool_cost_per_hour", summary.cost, name)
     for condition in summary.conditions:

@@ -5,6 +5,7 @@ from functools import partial
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
 from autoscaler_adapter.core.model.errors import ErrorKind
+from autoscaler_adapter.core.model.replacement import Trigger
 
 NAMESPACE = "autoscaler_adapter"
 REGISTRY = CollectorRegistry()
@@ -35,6 +36,7 @@ START_DURATION = _histogram(
 RPC_ERRORS = _counter("rpc_errors", "Calls that were not answered with OK.", ["method", "code"])
 DRIVER_ERRORS = _counter("driver_errors", "Backend calls that failed.", ["pool", "verb", "kind"])
 START_FAILURES = _counter("machine_failures", "Machines that never came up.", ["pool", "kind"])
+REPLACED = _counter("machines_replaced", "Machines drained and deleted.", ["pool", "trigger"])
 LOG_LINES_DROPPED = _counter("log_lines_dropped", "Lines that were lost, as nobody read the log.")
 
 
@@ -43,6 +45,8 @@ def start_at_zero(pool: str, verbs: list[str]) -> None:
     START_DURATION.labels(pool)
     for verb in verbs:
         DRIVER_DURATION.labels(pool, verb)
+    for trigger in Trigger:
+        REPLACED.labels(pool, trigger)
     for kind in ErrorKind:
         START_FAILURES.labels(pool, kind)
         for verb in verbs:

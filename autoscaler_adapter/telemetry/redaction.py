@@ -16,7 +16,7 @@ _SHORTEST_SECRET = 4
 # Fields of log lines and JSON output that hold a name or a fixed value, which programs match on.
 _NAME_KEYS = frozenset(
     """action actor check cluster kind leader level machine method name node outcome phase pool
-    providerID replica severity subject type verb
+    providerID replica severity subject successor type verb
     at since startedAt lastRefreshAt dsChecksum csChecksum minSource maxSource""".split()  # noqa: SIM905
 )
 # A line that is made of these words and of options gives nothing away. Any other line might: a

@@ -467,3 +467,36 @@ tests:
       - eval_time: 40m
         expr: *firing
         exp_samples: []
+
+  - name: A replacement is blocked for an hour, but for a minute, and its surge reaches max
+    interval: 1m
+    input_series:
+      - series: autoscaler_adapter_build_info{cluster="c", instance="a"}
+        values: 1x90
+      - series: autoscaler_adapter_mongodb_up{cluster="c", instance="a"}
+        values: 1x90
+      - series: autoscaler_adapter_pool_condition{cluster="c", instance="a", pool="p", type="ReplacementBlocked"}
+        values: 1x9 stale 1x50 stale
+      - series: autoscaler_adapter_pool_desired_machines{cluster="c", instance="a", pool="p"}
+        values: 5x90
+      - series: autoscaler_adapter_pool_surge_machines{cluster="c", instance="a", pool="p"}
+        values: 1x90
+      - series: autoscaler_adapter_pool_min_machines{cluster="c", instance="a", pool="p"}
+        values: 0x90
+      - series: autoscaler_adapter_pool_max_machines{cluster="c", instance="a", pool="p"}
+        values: 5x90
+    promql_expr_test:
+      - eval_time: 14m
+        expr: *firing
+        exp_samples: []
+      - eval_time: 17m
+        expr: *firing
+        exp_samples: &blocked
+          - labels: '{alertname="AutoscalerAdapterReplacementBlocked", cluster="c", pool="p", type="ReplacementBlocked"}'
+            value: 1
+      - eval_time: 50m
+        expr: *firing
+        exp_samples: *blocked
+      - eval_time: 70m
+        expr: *firing
+        exp_samples: []

@@ -115,13 +115,23 @@ groups:
       - alert: AutoscalerAdapterPoolCondition
         expr: |
           pool:autoscaler_adapter_pool_condition:max{
-            type!~"AmbiguousNode|ChecksumMismatch|MassLoss|ProviderIDConflict|ProviderIDMismatch|Paused"
+            type!~"AmbiguousNode|ChecksumMismatch|MassLoss|ProviderIDConflict|ProviderIDMismatch",
+            type!~"Paused|ReplacementBlocked"
           }
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: The pool {{ $labels.pool }} has {{ $labels.type }}.
           runbook_url: docs/runbook.md#{{ $labels.type | toLower }}
+
+      # The condition may lapse for a minute, as when one pod leaves or a drain begins anew.
+      - alert: AutoscalerAdapterReplacementBlocked
+        expr: max_over_time(pool:autoscaler_adapter_pool_condition:max{type="ReplacementBlocked"}[3m])
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The pool {{ $labels.pool }} cannot replace a machine, so the old one stays.
+          runbook_url: docs/runbook.md#replacementblocked
 
       - alert: AutoscalerAdapterPoolLeftPaused
         expr: pool:autoscaler_adapter_pool_condition:max{type="Paused"}
@@ -154,11 +164,14 @@ groups:
           summary: A machine of the pool {{ $labels.pool }} has not moved on for half an hour.
           runbook_url: docs/runbook.md#a-machine-is-stuck
 
-      # A pool of a fixed size is at its max on purpose.
+      # A pool of a fixed size is at its max on purpose. A replacement's surge takes no room.
       - alert: AutoscalerAdapterPoolAtMax
         expr: |
           max by (cluster, pool) (
-            autoscaler_adapter_pool_desired_machines
+            (
+              autoscaler_adapter_pool_desired_machines - autoscaler_adapter_pool_surge_machines
+                or autoscaler_adapter_pool_desired_machines
+            )
               >= (autoscaler_adapter_pool_max_machines > autoscaler_adapter_pool_min_machines)
               and on (cluster, instance) instance:autoscaler_adapter_mongodb_up:best
           )

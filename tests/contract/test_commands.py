@@ -143,6 +143,8 @@ def test_status_shows_what_is_stored_and_outlives_the_replica(make_adapter):
         "csChecksum": stored["dsChecksum"],
         "converged": True,
         "conditions": [],
+        "surge": 0,
+        "replacements": [],
     }
     assert sorted(machine["providerID"] for machine in machines) == ids
     assert {(machine["phase"], machine["error"]) for machine in machines} == {("running", None)}

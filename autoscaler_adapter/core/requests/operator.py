@@ -94,5 +94,5 @@ def find_machine(pool: Pool, name: str, now: float) -> Machine | None:
         raise RefusedError(Code.FAILED_PRECONDITION, cause, "if you mean that one, give its name")
     if machine or identity.gone or pool.tombstones.with_name(name, now):
         return machine
-    hint = f"`status {pool.name}` lists them; nothing was removed"
+    hint = f"`status {pool.name}` lists them; nothing was changed"
     raise RefusedError(Code.NOT_FOUND, f"pool {pool.name} has no machine {name!r}", hint)

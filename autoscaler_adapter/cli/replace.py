@@ -1,0 +1,115 @@
+"""`replace`: having machines drained and replaced, after showing which."""
+
+import sys
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from autoscaler_adapter.cli import options
+from autoscaler_adapter.cli.operate import operate, require_configured
+from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, Output, UsageError
+from autoscaler_adapter.cli.output import plain, show
+from autoscaler_adapter.cli.status import machines_table
+from autoscaler_adapter.cli.wait import NO_LEADER, Goal, Timeout, Wait, require_wait
+from autoscaler_adapter.core.model.conditions import ConditionType
+from autoscaler_adapter.core.model.machine import Machine
+from autoscaler_adapter.core.model.pool import Change, Pool
+from autoscaler_adapter.core.model.spec import PoolSpec, ReplaceSpec
+from autoscaler_adapter.core.requests import progress, replacing
+from autoscaler_adapter.util.text import counted
+
+if TYPE_CHECKING:
+    from autoscaler_adapter.config import Config
+
+
+def replace(
+    pool: options.Pool,
+    machines: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MACHINE]...", help="Names or ids, as in `status POOL`."),
+    ] = None,
+    outdated: Annotated[
+        bool, typer.Option("--outdated", help="Every machine that is outdated.")
+    ] = False,
+    every: Annotated[bool, typer.Option("--all", help="Every running machine.")] = False,
+    cancel: Annotated[
+        bool, typer.Option("--cancel", help="Call off what this command has asked for.")
+    ] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    wait: Wait = False,
+    timeout: Timeout = None,
+    config_file: ConfigFile = DEFAULT_CONFIG,
+    output: Output = Format.TEXT,
+) -> None:
+    """Replace machines with new ones, draining each first."""
+    require_wait(wait=wait, timeout=timeout)
+    if cancel:
+        if machines or outdated or every or wait:
+            cause = "--cancel calls off all of a pool's requests, and does not wait"
+            raise UsageError(cause, f"run just `replace {pool} --cancel`")
+        operate(config_file, pool, replacing.cancel_replacement, output, needs_spec=False)
+        return
+    if [bool(machines), outdated, every].count(True) != 1:
+        hint = "either name them, or give --outdated, or give --all"
+        raise UsageError("it is not clear which machines to replace", hint)
+
+    # The question is asked between two runs of the event loop, where Ctrl-C reaches it.
+    chosen = _show_plan(config_file, pool, machines or None, outdated=outdated)
+    if chosen and not yes:
+        if not sys.stdin.isatty():
+            raise UsageError("there is no terminal to ask, so nothing is replaced", "add --yes")
+        typer.confirm(f"Replace {counted(len(chosen))}?", abort=True, err=True)
+    goal = Goal(
+        partial(progress.of_replacing, chosen=chosen),
+        "replaced",
+        f"`replace {pool} --cancel` calls off what is still requested",
+        timeout,
+        (*NO_LEADER, ConditionType.KUBERNETES_UNAVAILABLE),
+    )
+    request = partial(_request, shown=chosen)
+    operate(config_file, pool, request, output, goal=goal if wait and chosen else None)
+
+
+@options.on_event_loop
+async def _show_plan(
+    config_file: Path, name: str, names: Sequence[str] | None, *, outdated: bool
+) -> list[Machine]:
+    from autoscaler_adapter.cli.stored import opened
+    from autoscaler_adapter.config import load
+
+    config = load(config_file)
+    async with opened(config, name) as store:
+        pool, now = store.pool(name), time.time()
+    spec = require_configured(config, name)
+    _require_kubernetes(config)
+    chosen = replacing.plan_replacement(pool, now, spec=spec, names=names)
+    if outdated:
+        chosen = [machine for machine in chosen if pool.outdated(machine, spec)]
+    if chosen:
+        parts = machines_table(pool, spec, chosen, now), "", plain(_procedure(spec))
+        show(*parts, stderr=True)
+    return chosen
+
+
+def _require_kubernetes(config: "Config") -> None:
+    """The key counts even if a `${...}` in it has no value here, since only the leader uses it."""
+    section = config.document.child("kubernetes")
+    if not (section and isinstance(section.value, dict)):
+        hint = "add it to the config and restart `serve`, or drain by hand and `remove --force`"
+        raise UsageError("`replace` drains Nodes, so it needs `kubernetes`", hint)
+
+
+def _procedure(spec: PoolSpec) -> str:
+    if surge := (spec.replace or ReplaceSpec()).max_surge:
+        return f"Each is drained and deleted once its successor is Ready, {surge} at a time."
+    return "One at a time, each is drained and deleted before its successor is made (maxSurge: 0)."
+
+
+def _request(pool: Pool, now: float, *, spec: PoolSpec, shown: Sequence[Machine]) -> Change | None:
+    """The pool may have changed while the question was open. Only what was shown is replaced."""
+    names = [machine.name for machine in progress.still_there(pool, shown)]
+    return replacing.request_replacement(pool, now, spec=spec, names=names)

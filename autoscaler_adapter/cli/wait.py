@@ -1,0 +1,152 @@
+"""`--wait`: following a request until it is met or blocked."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from autoscaler_adapter.cli.options import UsageError, seconds
+from autoscaler_adapter.cli.output import console, tell, text
+from autoscaler_adapter.core.model.conditions import ConditionType
+from autoscaler_adapter.core.model.errors import AdapterError, UnavailableError
+from autoscaler_adapter.core.requests.progress import Progress
+from autoscaler_adapter.util.duration import format_duration
+
+if TYPE_CHECKING:
+    from autoscaler_adapter.config import Config
+    from autoscaler_adapter.status import ClusterSummary
+    from autoscaler_adapter.store import Store
+
+Wait = Annotated[
+    bool, typer.Option("--wait", help="Follow the work; exit with 1 if it is blocked.")
+]
+Timeout = Annotated[
+    float | None,
+    typer.Option(
+        metavar="DURATION", parser=seconds, help="End --wait after this long, such as 1h."
+    ),
+]
+NO_LEADER = (ConditionType.MONGO_FAILING, ConditionType.NO_RECONCILER)
+
+
+@dataclass(frozen=True, slots=True)
+class Goal:
+    measure: Callable[..., Progress]  # given a pool, the time and `spec`
+    reached: str  # what is true of a machine that is done
+    hint: str  # what happens to the request after the command has given up
+    timeout: float | None
+    hindered_by: tuple[ConditionType, ...] = NO_LEADER  # conditions of the cluster
+
+
+def require_wait(*, wait: bool, timeout: float | None) -> None:
+    if timeout is not None and not wait:
+        raise UsageError("--timeout limits --wait", "add --wait")
+
+
+class Patience:
+    """Decides when a wait has gone on for too long. Times are monotonic."""
+
+    def __init__(self, config: "Config", pool: str, timeout: float | None, now: float) -> None:
+        timeouts, timing = config.specs[pool].timeouts, config.reconcile
+        # Enough for another replica to take over, and for a failed call to be tried again.
+        self._for_obstacle = max(timing.lease_duration, 3 * timing.interval)
+        # By then the leader has called any step failed, unless a pod has a very long grace period.
+        longest_step = max(timeouts.create + 2 * timeouts.join, timeouts.delete)
+        self._for_step = longest_step + 2 * self._for_obstacle
+        self._timeout = timeout
+        self._begun_at = self._moved_at = self._free_at = now
+        self._last = Progress(0, 0)
+
+    def why_give_up(self, progress: Progress, now: float) -> str:
+        if (progress.done, progress.doing) != (self._last.done, self._last.doing):
+            self._moved_at = now
+        if not (progress.obstacle and self._last.obstacle) or progress.done > self._last.done:
+            self._free_at = now
+        self._last = progress
+        if progress.failure:
+            return progress.failure
+        if now - self._free_at >= self._for_obstacle:
+            return progress.obstacle
+        state = progress.obstacle or progress.doing
+        if self._timeout is None and now - self._moved_at >= self._for_step:
+            return f"nothing has moved for {format_duration(self._for_step)}: {state}"
+        if self._timeout is not None and now - self._begun_at >= self._timeout:
+            return f"the --timeout of {format_duration(self._timeout)} is over: {state}"
+        return ""
+
+
+async def wait_for(goal: Goal, config: "Config", store: "Store", pool: str) -> None:
+    """Return once the goal is reached, or raise the cause. All output goes to standard error."""
+    from asyncio import CancelledError
+
+    from autoscaler_adapter.status import read_cluster, watch_cluster
+
+    patience = Patience(config, pool, goal.timeout, time.monotonic())
+    progress = goal.measure(store.pool(pool), time.time(), spec=config.specs[pool])
+    try:
+        with (_bar if sys.stderr.isatty() else _lines)(pool, goal) as show:
+            async for update in watch_cluster(store, partial(read_cluster, config, store, pool)):
+                if isinstance(update, UnavailableError):
+                    progress = replace(progress, obstacle=str(update))
+                else:
+                    progress = _measured(goal, update)
+                if progress.complete:
+                    break
+                if cause := patience.why_give_up(progress, time.monotonic()):
+                    raise AdapterError(f"{_count(pool, goal, progress)}, but {cause}", goal.hint)
+                show(progress)
+    except CancelledError:  # Ctrl-C
+        tell(f"{_count(pool, goal, progress)}; {goal.hint}")
+        raise
+    tell(f"{_count(pool, goal, progress)}.")
+
+
+def _measured(goal: Goal, cluster: "ClusterSummary") -> Progress:
+    [summary] = cluster.pools
+    progress = goal.measure(summary.pool, cluster.now, spec=summary.spec)
+    hindering = (str(c) for c in cluster.conditions if c.type in goal.hindered_by)
+    return replace(progress, obstacle=next(hindering, progress.obstacle))
+
+
+def _count(pool: str, goal: Goal, progress: Progress) -> str:
+    return f"{pool}: {progress.done} of {progress.total} {goal.reached}"
+
+
+@contextmanager
+def _lines(pool: str, goal: Goal) -> Iterator[Callable[[Progress], None]]:
+    """One line for each change, for a log."""
+    last = ""
+
+    def show(progress: Progress) -> None:
+        nonlocal last
+        state = f"held up: {progress.obstacle}" if progress.obstacle else progress.doing
+        if (line := f"{_count(pool, goal, progress)}; {state}") != last:
+            tell(last := line)
+
+    yield show
+
+
+@contextmanager
+def _bar(pool: str, goal: Goal) -> Iterator[Callable[[Progress], None]]:
+    from rich import progress as bars
+    from rich.console import Group
+    from rich.live import Live
+
+    screen = console(stderr=True)
+    label = bars.TextColumn("{task.description}", markup=False)
+    bar = bars.Progress(bars.BarColumn(), label, bars.TimeElapsedColumn(), console=screen)
+    task = bar.add_task("")
+
+    def show(progress: Progress) -> None:
+        count = _count(pool, goal, progress)
+        bar.update(task, completed=progress.done, total=progress.total, description=count)
+        state = text(progress.obstacle or progress.doing, "yellow" if progress.obstacle else "")
+        live.update(Group(bar, state), refresh=True)
+
+    with Live(console=screen, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+        yield show
