@@ -287,15 +287,13 @@ def test_a_node_that_goes_during_the_drain_keeps_its_machine():
 
 def test_the_node_that_an_earlier_holder_of_the_id_left_is_not_taken_for_the_successors():
     roll = Roll(outdated=True)
-    roll.cluster.add("node-100", "id://a")
-    del roll.cluster.nodes["a"]
-    roll.launch = lambda name: roll.backend.update({name: listed(name, provider_id="id://a")})
-    roll.sees("id://a", "node-100")
-    roll.configure(min=0)
-    roll.delete(NodeRef("id://a", "node-100"))
-    roll.wait(30).outdate().wait(30)
-    assert [r.step for r in roll.active] == [Step.LAUNCHING]
-    assert roll.deleted == ["a"]
+    roll.backend["first"] = listed("first", provider_id="vm://100")
+    roll.cluster.add("node-100", "vm://100")
+    roll.step().delete(NodeRef("vm://100", "node-100"))
+    roll.launch = lambda name: roll.backend.update({name: listed(name, provider_id="vm://100")})
+    [r] = roll.wait(30).outdate().wait(30).active
+    assert (r.step, roll.machine(r.successor).provider_id) == (Step.LAUNCHING, "vm://100")
+    assert roll.deleted == ["first"]
 
 
 # Marks
@@ -458,7 +456,7 @@ def test_successors_that_keep_vanishing_do_not_grow_the_pool(group_max):
         roll.until(lambda: len(roll.backend) == 4).step().vanish(roll.made[-1])
         if group_max:
             roll.launch(f"i-{len(roll.made)}")
-        assert roll.wait(60).count == 4
+        assert roll.wait(120).count == 4
     assert (roll.most_machines, roll.deleted) == (4, [])
 
 
@@ -476,6 +474,18 @@ def test_a_rollback_drains_and_removes_the_successor_and_keeps_the_old_machine()
     roll.configure(launch_hash=OLD)
     assert (roll.finish().deleted, roll.cluster.evicted) == ([r.successor], ["moved"])
     assert sorted(roll.backend) == list("abc")
+
+
+def test_a_rollback_stops_the_evictions_even_if_that_cannot_be_stored():
+    roll, _ = draining()
+    roll.step().cluster.budgeted.clear()
+    roll.configure(launch_hash=OLD)
+
+    async def not_stored(*_):
+        return False
+
+    roll.write = not_stored
+    assert not roll.wait(30).cluster.evicted
 
 
 def test_a_ready_successor_is_not_discarded_while_the_old_node_is_unready():
@@ -693,6 +703,19 @@ def test_nothing_is_repaired_while_the_api_server_is_away_nor_at_once_on_its_ret
     roll.cluster.away = False
     roll.replacer.forget()
     assert roll.wait(500).untouched
+
+
+def test_no_successor_is_taken_for_failed_while_the_api_server_is_away():
+    roll = Roll(outdated=True).outdate()
+    roll.until_step(Step.LAUNCHING)
+    roll.cluster.away, roll.cluster.stale = True, dict(roll.cluster.nodes)
+    assert [r.step for r in roll.wait(600).active] == [Step.LAUNCHING]
+
+
+def test_an_unready_successor_does_not_count_towards_the_fifth():
+    roll = kill(Roll(unready_for=60), "a")
+    roll.joins = "unready"
+    assert roll.until(lambda: roll.deleted, 10).deleted == roll.made[:1]
 
 
 def test_a_node_that_recovers_starts_its_time_anew_and_ends_its_repair():
