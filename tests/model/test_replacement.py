@@ -375,6 +375,12 @@ TestMachinePools, TestGroupPools = MachineWorld.TestCase, GroupWorld.TestCase
 TestMachinePools.settings = TestGroupPools.settings = BUDGET
 
 
+class BadImageWorld(World):
+    @initialize(**starts | {"image": st.just(BAD[1])})
+    def start(self, **start):
+        self.begin(Machines(), **start)
+
+
 def never_waits(self, *machines, why_unfit=Situation.why_unfit):
     return "" if self.policy.max_surge else why_unfit(self, *machines)
 
@@ -406,5 +412,6 @@ def test_it_finds_an_engine_that(name, monkeypatch):
         phases=[Phase.generate],
         report_multiple_bugs=False,
     )
+    world = BadImageWorld if broken is never_waits else MachineWorld
     with pytest.raises(AssertionError, match=complaint):
-        run_state_machine_as_test(MachineWorld, settings=first_failure)
+        run_state_machine_as_test(world, settings=first_failure)
