@@ -416,7 +416,9 @@ class World(RuleBasedStateMachine):
             self.list_now()
             self.clear_up()
             self.only_requested_deletions_happen()
-            calm = calm + 1 if story.converged else 0
+            # A group's surge counts as converged, but it must still end by its timeout.
+            surge = story.pool.status.group and story.pool.status.group.surge
+            calm = calm + 1 if story.converged and not surge else 0
             if calm == 3:
                 break
             story.after(130)
