@@ -3,6 +3,8 @@ BIN := .venv/bin
 VENV := .venv/.installed
 PB := autoscaler_adapter/_pb
 SUITE := --ignore=tests/cluster --ignore=tests/vm -m 'not soak'
+# Most tests wait for servers, so two cores can take four at once.
+PARALLEL := -n 4 --dist=worksteal
 
 # $(call protoc,DIR) generates into DIR/$(PB). Mapping proto/ to the package's path gives the
 # generated modules absolute imports, and reflection the same file names.
@@ -11,7 +13,7 @@ protoc = $(BIN)/python -m grpc_tools.protoc --proto_path=$(PB)=proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/*.proto
 
-.PHONY: help run test test-fast lint format test-cluster test-vm soak bench record proto schema constraints
+.PHONY: help run test coverage test-fast lint format test-cluster test-vm soak bench record proto schema constraints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -24,9 +26,12 @@ run: $(VENV) .run/adapter.yaml ## Serve simulated pools from .run/
 	$(BIN)/autoscaler-adapter init --config $@
 	@printf '\ndataDir: data  # so that removing .run/ starts afresh\n' >> $@
 
-test: lint ## Run every check, and the tests that need no cluster-autoscaler; report coverage
+test: lint ## Run every check, and the tests that need no cluster-autoscaler
+	$(BIN)/pytest $(PARALLEL) $(SUITE)
+
+coverage: $(VENV) ## Run those tests more slowly, and report what they cover
 	rm -rf .coverage
-	$(BIN)/coverage run -m pytest -n 3 $(SUITE)
+	$(BIN)/coverage run -m pytest $(PARALLEL) $(SUITE)
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report
 

@@ -42,7 +42,7 @@ class Image:
         return [*self.container(folder), *self.config["Entrypoint"], *self.config["Cmd"]]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def image(tmp_path_factory):
     servers.require()
     if lacking := missing():
@@ -53,7 +53,16 @@ def image(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-def test_it_serves_unprivileged_and_read_only_and_reaps_orphans(image, mongo, database, tmp_path):
+def test_the_image(image, mongo, database, tmp_path_factory, subtests):
+    """One test, so that parallel workers do not each build it."""
+    with subtests.test("it serves"):
+        serves_unprivileged_and_reaps_orphans(image, mongo, database, tmp_path_factory.mktemp("up"))
+    for check in (has_only_pinned_libraries, has_what_libvirt_needs, asks_for_a_mongo_uri):
+        with subtests.test(check.__name__):
+            check(image, tmp_path_factory.mktemp("container"))
+
+
+def serves_unprivileged_and_reaps_orphans(image, mongo, database, tmp_path):
     adapter = Adapter(
         tmp_path,
         {"general": {}, "script": {"driver": {"type": "exec", "command": ["sh", "probe.sh"]}}},
@@ -82,7 +91,7 @@ def test_it_serves_unprivileged_and_read_only_and_reaps_orphans(image, mongo, da
         adapter.close()
 
 
-def test_it_holds_the_pinned_libraries_and_no_installer_for_mongodb(image, tmp_path):
+def has_only_pinned_libraries(image, tmp_path):
     pip = [*image.container(tmp_path), "/usr/local/bin/pip", "--python", "/app/bin/python"]
     listed = json.loads(run(*pip, "list", "--format=json"))
     installed = {p["name"].lower().replace("_", "-"): p["version"] for p in listed}
@@ -93,13 +102,13 @@ def test_it_holds_the_pinned_libraries_and_no_installer_for_mongodb(image, tmp_p
     assert not {"py-rattler", "uv"} & installed.keys()
 
 
-def test_it_has_what_the_libvirt_driver_runs(image, tmp_path):
+def has_what_libvirt_needs(image, tmp_path):
     inside = image.container(tmp_path)
     assert run(*inside, "virsh", "--connect=test:///default", "list", "--name") == "test"
     assert "user adapter" in run(*inside, "ssh", "-G", "host.invalid").splitlines()
 
 
-def test_without_mongo_uri_it_says_to_set_one(image, tmp_path):
+def asks_for_a_mongo_uri(image, tmp_path):
     Adapter(tmp_path, {"general": {}}, mongo=None, dataDir="/tmp/data")
     with pytest.raises(AssertionError, match=r"mongod is not on PATH.*set mongo\.uri") as failure:
         run(*image.entry_point(tmp_path))
