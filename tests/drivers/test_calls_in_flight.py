@@ -96,6 +96,7 @@ def test_500_hung_creates_leave_room_for_other_pools_under_1024_open_files(make_
     backend = ScriptedBackend(tmp_path / "backend")
     pools = {name: {"max": 500, "driver": hangs} for name in ("hung", "hung-too")}
     adapter = make_adapter(pools | {"other": {"driver": backend.driver}}, start=False)
+    adapter.configure(reconcile={"leaseDuration": "1m"})  # starting that many programs takes long
     adapter.command = ["sh", "-c", 'ulimit -n 1024; exec "$@"', "sh", *adapter.command]
     (started := tmp_path / "started").touch()
     adapter.start()

@@ -1,9 +1,10 @@
 import asyncio
 import time
+from unittest.mock import Mock
 
 from autoscaler_adapter.config import load
 from autoscaler_adapter.core.model.health import conditions, converged
-from autoscaler_adapter.reconcile import sequence
+from autoscaler_adapter.reconcile import sequence, worker
 from autoscaler_adapter.reconcile.leader import Reconciler
 from autoscaler_adapter.store.opening import open_store
 from tests.support.waiting import until
@@ -12,7 +13,8 @@ from tests.support.waiting import until
 async def test_a_bug_stops_one_pool_shows_there_and_passes_with_its_cause(
     make_adapter, monkeypatch
 ):
-    config = load(make_adapter({"bad": {"min": 1}, "good": {"min": 1}}, start=False).config_path)
+    pools = {"bad": {"min": 1}, "good": {"min": 1}}
+    config = load(make_adapter(pools, start=False, reconcile={"leaseDuration": "1m"}).config_path)
     due_calls = sequence.due_calls
 
     def buggy(pool, *arguments):
@@ -20,6 +22,7 @@ async def test_a_bug_stops_one_pool_shows_there_and_passes_with_its_cause(
         return due_calls(pool, *arguments)
 
     monkeypatch.setattr(sequence, "due_calls", buggy)
+    monkeypatch.setattr(worker, "log", Mock())  # drawing each traceback would take seconds
     async with open_store(config) as store:
 
         def holds(check, name):

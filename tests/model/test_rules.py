@@ -14,6 +14,7 @@ from autoscaler_adapter.core.model.errors import Code, ErrorKind, RefusedError
 from autoscaler_adapter.core.model.index import MachineIndex
 from autoscaler_adapter.core.model.listing import State
 from autoscaler_adapter.core.model.machine import Phase
+from autoscaler_adapter.core.model.names import is_generated
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.requests.identity import (
     CREATE_ERROR,
@@ -109,9 +110,17 @@ class World(RuleBasedStateMachine):
         # A namesake that has not taken the Node over by now cannot be told from its first owner.
         machine = self.story.locate(node.provider_id, node.name)
         late = machine and self.story.now - machine.recorded_at >= ID_QUARANTINE
-        if late and machine.node_name == node.server.name:
+        namesake = late and machine.node_name == node.server.name
+        if namesake or (machine and self.left_no_trace(node, machine)):
             self.requested.add(self.server_of(machine))
         self.scale(self.story.delete, NodeRef(node.provider_id, node.name))
+
+    def left_no_trace(self, node, machine):
+        """A documented limit: an adopted machine's tombstone expired before its id was reused."""
+        pool, name = self.story.pool, node.server.name
+        remembered = pool.tombstones.with_name(name, self.story.now) or machine.former_names
+        told_apart = machine.joined_as not in ("", node.name) or is_generated(name, pool.name)
+        return node.server not in self.backend.alive() and not (remembered or told_apart)
 
     @precondition(lambda self: self.cache)
     @rule(index=picks)
