@@ -42,7 +42,7 @@ class Member(Process):
         super().__init__(command, folder / f"{name}.log")
 
     def command_directly(self, *command, **arguments):
-        with pymongo.MongoClient(self.address, directConnection=True, timeoutMS=5000) as client:
+        with pymongo.MongoClient(self.address, directConnection=True, timeoutMS=60_000) as client:
             return client.admin.command(*command, **arguments)
 
     def is_primary(self):
