@@ -1,8 +1,15 @@
-"""`make bench`. Names on the command line pick benchmarks. Exits with 1 if a goal is missed."""
+"""`make bench`. Names on the command line pick benchmarks.
+
+It prints a Markdown table, and exits with 1 if a goal is missed or a benchmark fails.
+"""
 
 import sys
+import time
+import traceback
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import pytest
 
 from tests.benchmarks import goals
 from tests.benchmarks.real_loop import real_loop
@@ -28,8 +35,29 @@ def figure(value, unit):
 
 
 def line(*cells):
-    widths = (74, 9, 9, 6, 11)
-    print("|", " | ".join(f"{c:<{w}}" for c, w in zip(cells, widths, strict=True)), "|", flush=True)
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def show(row):
+    ratio = f"{row.measured / row.against:.3g}" if row.against else ""
+    limit = f"{row.goal:g}" if row.goal and row.against else "0"
+    goal = "" if row.goal is None else f"{limit} {'met' if row.met else '**missed**'}"
+    line(row.what, figure(row.measured, row.unit), figure(row.against, row.unit), ratio, goal)
+
+
+def run(benchmark, mongo):
+    """Print its rows, and return whether all went well, with a note for below the table."""
+    started, met, name = time.monotonic(), True, benchmark.__name__
+    try:
+        for row in benchmark(mongo):
+            show(row)
+            met &= row.met
+    except pytest.skip.Exception as skipped:
+        return met, f"{name} was skipped: it {skipped}"
+    except (Exception, pytest.fail.Exception):
+        line(f"`{name}`", "", "", "", "**failed**")
+        return False, f"{name} failed:\n{traceback.format_exc()}"
+    return met, f"{name} took {time.monotonic() - started:.0f} s"
 
 
 def main(names):
@@ -38,17 +66,10 @@ def main(names):
         sys.exit(f"there is no benchmark {min(unknown)}; choose from {', '.join(known)}")
     line("What / against what", "Measured", "Against", "Ratio", "Goal")
     line(*["---"] * 5)
-    missed = False
     with TemporaryDirectory(prefix="bench-") as folder, ReplicaSet(Path(folder)) as mongo:
-        for name in names or known:
-            for row in known[name](mongo):
-                ratio = f"{row.measured / row.against:.3g}" if row.against else ""
-                limit = f"{row.goal:g}" if row.goal and row.against else "0"
-                goal = "" if row.goal is None else f"{limit} {'met' if row.met else 'MISSED'}"
-                figures = (figure(value, row.unit) for value in (row.measured, row.against))
-                line(row.what, *figures, ratio, goal)
-                missed |= not row.met
-    sys.exit(missed)
+        results = [run(known[name], mongo) for name in names or known]
+    print("", *(note for _, note in results), sep="\n", file=sys.stderr)
+    sys.exit(not all(met for met, _ in results))
 
 
 main(sys.argv[1:])

@@ -1,11 +1,12 @@
 """The server that the adapter is measured against. Each call does only what cannot be avoided.
 
-Run as: baseline.py ADDRESS MONGO_URI DATABASE
+Run as: baseline.py ADDRESS MONGO_URI DATABASE [TLS_FOLDER]
 """
 
 import secrets
 import sys
 import time
+from pathlib import Path
 
 import grpc
 import uvloop
@@ -16,7 +17,12 @@ from pymongo.read_concern import ReadConcern
 SERVICE = "clusterautoscaler.cloudprovider.v1.externalgrpc.CloudProvider"
 
 
-async def main(address, uri, name):
+def mutual_tls(folder):
+    key, cert, ca = (Path(folder, name).read_bytes() for name in ("tls.key", "tls.crt", "ca.crt"))
+    return grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=True)
+
+
+async def main(address, uri, name, tls_folder=None):
     client = AsyncIOMotorClient(uri, w="majority", readConcernLevel="majority")
     real, scratch = client[name], client[f"{name}_bare"]
     ready = b""
@@ -71,7 +77,10 @@ async def main(address, uri, name):
     handlers = {name: grpc.unary_unary_rpc_method_handler(f) for name, f in methods.items()}
     server = grpc.aio.server()
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
-    server.add_insecure_port(address)
+    if tls_folder:
+        server.add_secure_port(address, mutual_tls(tls_folder))
+    else:
+        server.add_insecure_port(address)
     await server.start()
     await server.wait_for_termination()
 

@@ -7,8 +7,6 @@ from functools import partial
 from itertools import cycle
 from statistics import median
 
-import psutil
-
 from autoscaler_adapter._pb import externalgrpc_pb2 as pb
 from tests.benchmarks.scene import DEADLINE, Client, in_turn, provider_id, scene, timed
 from tests.support.process import listening
@@ -59,15 +57,28 @@ def ask(client, requests):
             client.NodeGroupGetOptions(options, timeout=DEADLINE)
 
 
+def ask_in_turns(*sides):
+    """The seconds that each client takes for its requests, with a turn every 10 Nodes."""
+    totals = [0.0] * len(sides)
+    for client, requests in sides:
+        ask(client, requests[:10])  # dials, which is not a read
+    for start in range(0, len(sides[0][1]), 10):
+        for n, (client, requests) in enumerate(sides):
+            totals[n] += timed(ask, client, requests[start : start + 10])
+    return totals
+
+
+def loop_reads(world, *clients, every=1):
+    """The seconds that one loop takes each client. With `every`, scaled up from a sample."""
+    requests = loop_requests(world)[::every]
+    return [every * total for total in ask_in_turns(*((client, requests) for client in clients))]
+
+
 def reads(mongo):
     for shape, sizes in SHAPES.items():
         with scene(mongo, sizes) as world:
             clients = world.start().client, world.baseline()
-            requests = loop_requests(world)
-            totals = [0.0, 0.0]
-            for start in range(0, len(requests), 50):
-                for n, client in enumerate(clients):
-                    totals[n] += timed(ask, client, requests[start : start + 50])
+            totals = loop_reads(world, *clients, every=3)
             yield Row(f"One loop's reads, {shape} / a server that does nothing", *totals, 1.15)
 
             request = pb.NodeGroupNodesRequest(id=next(iter(sizes))).SerializeToString()
@@ -188,36 +199,45 @@ def writes_since(mongo, database, since):
     return sum(collection not in ("leases", "replicas") for collection in ours)
 
 
+def idle_rows(mongo, worlds, seconds, wait=time.sleep):
+    """`worlds` are by name. They idle side by side, since each figure is that of one process."""
+    for world in worlds.values():
+        for pool in world.sizes:
+            world.adapter.instances(pool)
+    since = mongo.client.admin.command("ping")["operationTime"]
+    before = [world.cpu_time() for world in worlds.values()]
+    elapsed = timed(wait, seconds)
+    used = [world.cpu_time() - start for world, start in zip(worlds.values(), before, strict=True)]
+    for (name, world), cpu in zip(worlds.items(), used, strict=True):
+        yield Row(f"Idle, {name}: CPU / one core", cpu, elapsed, 0.02)
+        yield Row(f"Idle, {name}: memory / 150 MB", world.memory(), 150e6, 1, "B")
+        writes = writes_since(mongo, world.db, since)
+        yield Row(f"Idle, {name}: writes but lease and heartbeat", writes, 0, 1, "")
+
+
 def idle(mongo):
-    for shape, sizes in SHAPES.items():
-        with scene(mongo, sizes) as world:
-            process = psutil.Process(world.start().adapter.popen.pid)
-            for pool in sizes:
-                world.adapter.instances(pool)
-            since = mongo.client.admin.command("ping")["operationTime"]
-            before = sum(process.cpu_times()[:2])
-            time.sleep(IDLE_FOR)
-            used = sum(process.cpu_times()[:2]) - before
-            yield Row(f"Idle, {shape}: CPU / one core", used, IDLE_FOR, 0.02)
-            yield Row(f"Idle, {shape}: memory / 150 MB", process.memory_info().rss, 150e6, 1, "B")
-            writes = writes_since(mongo, world.db, since)
-            yield Row(f"Idle, {shape}: writes but lease and heartbeat", writes, 0, 1, "")
+    with scene(mongo, ONE_POOL) as one, scene(mongo, MANY_POOLS) as many:
+        yield from idle_rows(mongo, {"1 pool": one.start(), "100 pools": many.start()}, IDLE_FOR)
 
 
 def ten_times(mongo):
-    figures = []
-    for size in (500, 50):
-        with scene(mongo, dict.fromkeys(MANY_POOLS, size)) as world:
+    with scene(mongo, dict.fromkeys(MANY_POOLS, 500)) as large, scene(mongo, MANY_POOLS) as small:
+        worlds, title = (large, small), "50,000 / 5,000 machines"
+
+        def adopt(world):
             world.fill_backend()
-            adapter = world.adapter.spawn()
-            adapter.until(lambda: listening(int(adapter.address.rpartition(":")[2])))  # noqa: B023
-            adopting = timed(world.settle)
-            loop = timed(ask, world.client, loop_requests(world))
-            memory = psutil.Process(adapter.popen.pid).memory_info().rss
-            adapter.stop()
-            figures.append((adopting, timed(adapter.start), loop, memory))
-    names = ("adopting them", "a restart", "one loop's reads", "memory")
-    for what, large, small in zip(names, *figures, strict=True):
-        yield Row(
-            f"50,000 / 5,000 machines: {what}", large, small, 12, "B" if what == "memory" else "s"
-        )
+            port = int(world.adapter.address.rpartition(":")[2])
+            world.adapter.spawn().until(lambda: listening(port))
+            return timed(world.settle)
+
+        def restart(world):
+            world.adapter.stop()
+            return timed(world.adapter.start)
+
+        # The small one goes first, as the large one is never quite idle.
+        yield Row(f"{title}: adopting them", *reversed([adopt(small), adopt(large)]), 12)
+        samples = loop_requests(large)[::50], loop_requests(small)[::5]
+        times = ask_in_turns(*zip((large.client, small.client), samples, strict=True))
+        yield Row(f"{title}: the reads for 1,000 Nodes", *times, 1.2)
+        yield Row(f"{title}: memory", *(world.memory() for world in worlds), 12, "B")
+        yield Row(f"{title}: a restart", *map(restart, worlds), 12)

@@ -1,10 +1,10 @@
 """A real autoscaler's loop over 1,000 idle nodes, and our share of it."""
 
-import sys
 import time
 from collections import Counter
 from urllib.request import ProxyHandler, build_opener
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.benchmarks.goals import Row
@@ -54,8 +54,7 @@ def share_in_calls(autoscaler):
 
 def real_loop(mongo):
     if not binaries():
-        print("real_loop needs a binary on PATH or in CLUSTER_AUTOSCALER", file=sys.stderr)
-        return
+        pytest.skip("needs an autoscaler on PATH or in CLUSTER_AUTOSCALER")
     with scene(mongo, {f"pool-{n}": 100 for n in range(10)}) as world:
         adapter = world.start().adapter
         kube = world.stack.enter_context(ControlPlane(world.folder))

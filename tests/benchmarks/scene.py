@@ -9,9 +9,11 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import grpc
+import psutil
 
 from tests.benchmarks.baseline import SERVICE
 from tests.support.adapter import Adapter
+from tests.support.certificates import authority, mount, tls_section
 from tests.support.process import Process, free_port, listening
 
 DEADLINE = 5.0
@@ -20,8 +22,12 @@ DEADLINE = 5.0
 class Client:
     """Sends bytes and parses nothing, so that its own cost hides little of the server's."""
 
-    def __init__(self, address):
-        self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+    def __init__(self, address, credentials=None):
+        options = [("grpc.enable_http_proxy", 0)]
+        if credentials:
+            self.channel = grpc.secure_channel(address, credentials, options)
+        else:
+            self.channel = grpc.insecure_channel(address, options)
 
     def __getattr__(self, method):
         call = self.channel.unary_unary(f"/{SERVICE}/{method}")
@@ -30,9 +36,10 @@ class Client:
 
 
 class Scene:
-    def __init__(self, stack, mongo, sizes, interval):
+    def __init__(self, stack, mongo, sizes, interval, config):
         self.folder = Path(stack.enter_context(TemporaryDirectory(prefix="bench-")))
         self.stack, self.mongo, self.sizes, self.interval = stack, mongo, sizes, interval
+        self.config, self.credentials = config, None
         self.db = mongo.new_database()
         stack.callback(mongo.client.drop_database, self.db)
         self.names = {
@@ -49,8 +56,19 @@ class Scene:
             mongo={"uri": self.mongo.uri, "database": self.db.name},
             reconcile={"interval": self.interval, "lostAfter": None, "leaseDuration": None},
         )
+        adapter.configure(**self.config)
         self.stack.callback(adapter.close)
         return adapter
+
+    def secure(self):
+        """Turn on mutual TLS, for the baseline too. Call it before `start`."""
+        issuer = authority()
+        mount(self.folder / "tls", issuer.server_files())
+        self.credentials = issuer.credentials(issuer.issue("cluster-autoscaler"))
+        self.adapter.configure(grpc={"tls": tls_section(self.folder / "tls")})
+        self.adapter.connect(self.credentials)
+        self.client = Client(self.adapter.address, self.credentials)
+        return self
 
     def backend(self, pool):
         folder = self.folder / "data" / "simulated" / "test"
@@ -80,21 +98,30 @@ class Scene:
             total = sum(pool["desiredCount"] for pool in pools)
             return equal == len(self.sizes) and machines in (None, total)
 
-        self.adapter.until(settled, 600, "every pool to settle")
+        self.adapter.until(settled, 180, "every pool to settle")
 
     def baseline(self):
         port, script = free_port(), Path(__file__).with_name("baseline.py")
         command = [sys.executable, script, f"127.0.0.1:{port}", self.mongo.uri, self.db.name]
+        command += [self.folder / "tls"] if self.credentials else []
         server = Process(command, self.folder / "baseline.log").spawn()
         self.stack.callback(server.kill)
         server.until(lambda: listening(port))
-        return Client(f"127.0.0.1:{port}")
+        return Client(f"127.0.0.1:{port}", self.credentials)
+
+    def cpu_time(self):
+        """The adapter's, in all its threads."""
+        return sum(psutil.Process(self.adapter.popen.pid).cpu_times()[:2])
+
+    def memory(self):
+        return psutil.Process(self.adapter.popen.pid).memory_info().rss
 
 
 @contextmanager
-def scene(mongo, sizes, interval="10s"):
+def scene(mongo, sizes, interval="10s", **config):
+    """`config` is top-level keys of the adapter's config."""
     with ExitStack() as stack:
-        yield Scene(stack, mongo, sizes, interval)
+        yield Scene(stack, mongo, sizes, interval, config)
 
 
 def provider_id(pool, name):
