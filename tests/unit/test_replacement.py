@@ -285,8 +285,11 @@ def test_a_node_that_goes_during_the_drain_keeps_its_machine():
     assert not roll.deleted
 
 
-def test_the_node_that_an_earlier_holder_of_the_id_left_is_not_taken_for_the_successors():
-    roll = Roll(outdated=True)
+@pytest.mark.parametrize("clock_is_off_by", [0, -3600, 3600])
+def test_the_node_that_an_earlier_holder_of_the_id_left_is_not_taken_for_the_successors(
+    clock_is_off_by,
+):
+    roll = Roll(outdated=True).step_clock(clock_is_off_by)
     roll.backend["first"] = listed("first", provider_id="vm://100")
     roll.cluster.add("node-100", "vm://100")
     roll.step().delete(NodeRef("vm://100", "node-100"))
@@ -294,6 +297,14 @@ def test_the_node_that_an_earlier_holder_of_the_id_left_is_not_taken_for_the_suc
     [r] = roll.wait(30).outdate().wait(30).active
     assert (r.step, roll.machine(r.successor).provider_id) == (Step.LAUNCHING, "vm://100")
     assert roll.deleted == ["first"]
+
+
+def test_a_dead_node_of_the_same_name_and_id_is_not_drained_for_a_new_member_after_a_clock_step():
+    roll = Roll(1, group_max=3, outdated=True, max_surge=0)
+    roll.backend["a"] = listed("a", incarnation="first")
+    roll.wait(700).step_clock(-3600).cluster.set("a", ready=False)
+    roll.backend["a"] = listed("a", incarnation="second", outdated=True)
+    assert roll.wait(60).untouched
 
 
 # Marks

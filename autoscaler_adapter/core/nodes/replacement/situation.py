@@ -50,8 +50,12 @@ class Situation:
         if len(found) != 1 or machine.sighting:
             return None
         node, identity = found[0]
-        left_behind = identity.quarantined and node.created_at < math.floor(machine.recorded_at)
+        left_behind = identity.quarantined and self._predates(node, machine)
         return node if identity.by_id and not identity.doubt and not left_behind else None
+
+    def _predates(self, node: Node, machine: Machine) -> bool:
+        """Each age is read from its own clock. The API server's is known only to the second."""
+        return self.view.server_time - node.created_at > self.now - machine.recorded_at + 1
 
     def may_have_node(self, machine: Machine) -> bool:
         return bool(machine.sighting or self._possible_nodes(machine))
