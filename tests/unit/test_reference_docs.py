@@ -71,8 +71,8 @@ def test_every_relative_link_and_anchor_resolves(page):
     assert broken == []
 
 
-def test_every_page_is_in_the_readme_or_among_the_drivers():
-    tables = README, DOCS / "drivers" / "README.md"
+def test_every_page_is_in_the_index_or_among_the_drivers():
+    tables = README, DOCS / "README.md", DOCS / "drivers" / "README.md"
     listed = {target for table in tables for target, _ in links(table)}
     assert [page for page in DOCS.rglob("*.md") if page.resolve() not in listed] == []
 
