@@ -66,10 +66,11 @@ def test_every_call_has_a_line_and_the_lines_do_what_the_page_says(shell):
 
 
 def test_the_readmes_commands_scale_a_pool_and_print_its_table(shell):
-    lines = lines_of("README.md")
-    assert [line.split()[:2] for line in lines[:2]] == [["make", "run"], ["make", "test"]]
-    result = shell("\n".join(["set -e", *lines[2:]]))
+    first = [line.split()[:2] for line in lines_of("README.md")]
+    assert first == [["make", "run"], ["make", "test"]]
+    [capture] = re.findall(r"```console\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.DOTALL)
+    result = shell("\n".join(["set -e", *re.findall(r"^\$ (.+)", capture, re.MULTILINE)]))
     assert result.returncode == 0, result.stderr
-    [heading] = re.findall(r"^POOL +MIN.*", (CHECKOUT / "README.md").read_text(), re.MULTILINE)
-    assert heading in result.stdout
-    assert re.search(r"^general +0 +20 +3 ", result.stdout, re.MULTILINE)
+    [table] = re.findall(r"^POOL +MIN.*\ngeneral .*", capture, re.MULTILINE)
+    # Another test scales the pool `gpu`, which may change the columns' widths.
+    assert " ".join(table.split()) in " ".join(result.stdout.split())
