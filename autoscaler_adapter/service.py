@@ -10,6 +10,7 @@ import sys
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
+from shlex import quote
 from typing import Any
 
 from autoscaler_adapter.config import Config
@@ -70,7 +71,15 @@ async def _run(live: LiveConfig) -> None:
         if files := config.grpc.tls:
             show, expires = partial(heartbeat.show, "tls"), partial(heartbeat.expires, "tls")
             tls = Tls(config, files, show, expires)
-        server = Server(config, Provider(replies, store, access, heartbeat.refreshed), access, tls)
+        lease = None
+        if config.kubernetes and (lease_name := config.kubernetes.autoscaler_lease):
+            from autoscaler_adapter.reconcile.autoscaler_lease import AutoscalerLease
+
+            show = partial(heartbeat.show, "autoscaler's lease")
+            lease = AutoscalerLease(config.kubernetes, lease_name, store, show)
+        require_lease = lease.require_held if lease else None
+        provider = Provider(replies, store, access, heartbeat.refreshed, require_lease)
+        server = Server(config, provider, access, tls)
         site.pages["/metrics"] = Metrics(live, store, heartbeat, lambda: reconciler.leading).scrape
 
         def configure(reloaded: Config) -> None:
@@ -84,13 +93,15 @@ async def _run(live: LiveConfig) -> None:
             reconciler.run(),
             live.follow(configure, partial(heartbeat.show, "config")),
             *([tls.follow()] if tls else []),
+            *([lease.run()] if lease else []),
         ]
         loops = [await stack.enter_async_context(_running(loop)) for loop in work]
         stack.push_async_callback(server.stop)
         stack.callback(setattr, site, "unready", "stopping")
         await server.start()
-        handing_over = server.hand_over(lambda: store.loaded.is_set() and not store.in_touch)
-        loops.append(await stack.enter_async_context(_running(handing_over)))
+        if not config.grpc.socket:  # whose client has no other replica to dial
+            handing_over = server.hand_over(lambda: store.loaded.is_set() and not store.in_touch)
+            loops.append(await stack.enter_async_context(_running(handing_over)))
         announcing = _announce(config, store, server, site, replica=name, http=http)
         await stack.enter_async_context(_running(announcing))
         # None of them returns, so this ends with the first that fails.
@@ -108,7 +119,8 @@ async def _announce(
     log.info("serving", address=server.address, cluster=config.cluster, **details)
     if sys.stderr.isatty():
         tls = config.grpc.tls and "-cacert ca.crt -cert client.crt -key client.key"
-        call = f"grpcurl {tls or '-plaintext'} {server.address} {SERVICE_NAME}/NodeGroups"
+        target = f"-unix {quote(str(config.grpc.socket))}" if config.grpc.socket else server.address
+        call = f"grpcurl {tls or '-plaintext'} {target} {SERVICE_NAME}/NodeGroups"
         STDERR.write(f"\nTry it:\n  {call}\n\n")
 
 

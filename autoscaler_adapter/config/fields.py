@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -32,6 +33,9 @@ _DOMAIN = re.compile(
 )
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]*)):(\d{1,5})", re.ASCII)
 _HIGHEST_PORT = 65_535
+_LONGEST_SOCKET_PATH = 107 if sys.platform == "linux" else 103
+# The autoscaler reads its address both as HOST:PORT and as a URL.
+_NOT_IN_A_SOCKET_PATH = re.compile(r"[][:%?#\x00-\x1f\x7f]")
 
 # For the JSON Schema. They accept all that the validators do, and catch the common slips.
 _NUMBER = r"([0-9]+(\.[0-9]*)?|\.[0-9]+)"
@@ -93,6 +97,34 @@ def split_address(address: str) -> tuple[str, int]:
 def _address(text: str) -> str:
     host, port = split_address(text)
     return text if host else f"0.0.0.0:{port}"
+
+
+def _grpc_address(text: str) -> str:
+    if not text.startswith(("unix:", "/")) or _ADDRESS.fullmatch(text):
+        return _address(text)
+    if not text.startswith("unix:/") or re.match("unix://[^/]", text) or text.endswith("/"):
+        raise ValueError(
+            f"{text!r} is not a socket's address; "
+            "write unix: and a file's absolute path, such as unix:/run/adapter/grpc.sock"
+        )
+    path = "/" + text.removeprefix("unix:").lstrip("/")
+    if found := _NOT_IN_A_SOCKET_PATH.search(path):
+        raise ValueError(f"the autoscaler cannot dial a path with {found[0]!r}; choose another")
+    if (length := len(path.encode())) > _LONGEST_SOCKET_PATH:
+        raise ValueError(
+            f"the path has {length} bytes, and a socket's can have {_LONGEST_SOCKET_PATH}; "
+            "choose a shorter one"
+        )
+    return f"unix:{path}"
+
+
+def _object_name(text: str) -> str:
+    if not _DOMAIN.fullmatch(text):
+        raise ValueError(
+            f"Kubernetes does not allow the name {text!r}; "
+            "use lower-case letters, digits, '-' and '.'"
+        )
+    return text
 
 
 def _url(text: str) -> str:
@@ -177,9 +209,14 @@ Duration = Annotated[
     WithJsonSchema({"type": "string", "pattern": DURATION_PATTERN}),
 ]
 """Seconds. The file gives a unit; Python code gives a number."""
+GrpcAddress = Annotated[
+    str, AfterValidator(_grpc_address), _text_like(f"{_ADDRESS.pattern}|unix:/.+")
+]
+"""An `Address`, or `unix:` and the path of a socket."""
 LabelKey = Annotated[str, AfterValidator(_label_key), _text_like(f"([a-z0-9.-]+/)?{_NAME.pattern}")]
 LabelValue = Annotated[str, AfterValidator(_label_value), _text_like(f"({_NAME.pattern})?")]
 Name = Annotated[str, AfterValidator(_name), _text_like(_NAME.pattern)]
+ObjectName = Annotated[str, AfterValidator(_object_name), _text_like("[a-z0-9.-]+")]
 Quantity = Annotated[
     str,
     AfterValidator(_quantity),

@@ -2,6 +2,7 @@
 
 import re
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
@@ -10,8 +11,10 @@ from autoscaler_adapter.config.fields import (
     Address,
     ConfigPath,
     Duration,
+    GrpcAddress,
     LabelKey,
     Name,
+    ObjectName,
     Settings,
     split_address,
 )
@@ -69,8 +72,8 @@ class TlsConfig(Settings):
 
 
 class GrpcConfig(Settings):
-    address: Address = "127.0.0.1:8086"
-    """Where the autoscaler connects. Off loopback it needs tls or insecure."""
+    address: GrpcAddress = "127.0.0.1:8086"
+    """Where the autoscaler connects: HOST:PORT or unix:/PATH. Off loopback it needs tls."""
     insecure: bool = False
     """Allows plaintext off loopback. Whoever reaches the port can then delete machines."""
     tls: TlsConfig | None = None
@@ -78,7 +81,12 @@ class GrpcConfig(Settings):
 
     @model_validator(mode="after")
     def _guarded(self) -> Self:
-        if not (self.tls or self.insecure or self.on_loopback):
+        if self.tls and self.socket:
+            raise ValueError(
+                "a Unix socket is guarded by its file's mode, not by TLS; "
+                "take out tls, or listen on HOST:PORT"
+            )
+        if not (self.tls or self.insecure or self.is_local):
             raise ValueError(
                 "off loopback and without TLS, anyone who reaches this address could delete "
                 "machines; set tls, or accept that with insecure: true"
@@ -86,7 +94,15 @@ class GrpcConfig(Settings):
         return self
 
     @property
-    def on_loopback(self) -> bool:
+    def socket(self) -> Path | None:
+        is_socket = self.address.startswith("unix:/")
+        return Path(self.address.removeprefix("unix:")) if is_socket else None
+
+    @property
+    def is_local(self) -> bool:
+        """Whether only this machine can connect."""
+        if self.socket:
+            return True
         host, _ = split_address(self.address)
         try:
             return ip_address(host).is_loopback
@@ -113,6 +129,8 @@ class KubernetesConfig(Settings):
     """The path of a kubeconfig file."""
     in_cluster: bool = False
     """Use the service account of the adapter's pod."""
+    autoscaler_lease: ObjectName | None = None
+    """The autoscaler's Lease, where each replica shares a pod with an autoscaler."""
 
     @model_validator(mode="after")
     def _one_way_in(self) -> Self:

@@ -1,5 +1,6 @@
 """Settings that are valid, and still likely to surprise."""
 
+import os
 import re
 from collections.abc import Container, Iterator
 
@@ -37,9 +38,12 @@ def config_warnings(config: Config, described: Container[str] = ()) -> list[Prob
 
 
 def _of_serving(config: Config) -> Iterator[_Warning]:
-    if not config.grpc.tls and not config.grpc.on_loopback:
+    if not config.grpc.tls and not config.grpc.is_local:
         cause = "anyone who reaches this address can delete machines"
         yield ("grpc", "insecure"), cause, "set tls, or close the port to all but the autoscaler"
+    if config.grpc.socket and not os.access(config.grpc.socket.parent, os.W_OK | os.X_OK):
+        cause = f"{config.grpc.socket.parent} is not a directory that this user can write to"
+        yield ("grpc", "address"), cause, "`serve` needs it for the socket"
     if config.kubernetes and config.kubernetes.kubeconfig:
         try:
             config.kubernetes.kubeconfig.stat()

@@ -48,6 +48,7 @@ class Autoscaler:
     restarts: int = 0
     last_exit: Exit | None = None
     waiting: str = ""  # why it is not running
+    beside_adapter: bool = False  # in the chart's sidecar layout
 
     @property
     def subject(self) -> str:
@@ -98,6 +99,11 @@ def of_pod(pod: Autoscaler, now: float) -> Iterator[Finding]:
         message += f" ({last.message[-300:]})" if last.message else ""
         if last.reason == "OOMKilled":
             hint = "raise its memory limit"
+        elif last.code == _FATAL and pod.beside_adapter:
+            hint += (
+                '; "lost master" means that another pod took over, because the adapter in this '
+                "one was down or cut off from MongoDB, or that the API server was away"
+            )
         elif last.code == _FATAL and pod.enabled("leader-elect"):
             hint += (
                 '; "lost master" means a slow API server, so run one replica with '
@@ -132,6 +138,7 @@ def autoscaler_in(pod: Json) -> Autoscaler | None:
             restarts=state.get("restartCount", 0),
             last_exit=_last_exit(state),
             waiting=_waiting(status, state.get("state", {})),
+            beside_adapter=any(other["name"] == "adapter" for other in spec["containers"]),
         )
     return None
 

@@ -62,7 +62,8 @@ class Access:
     def caller(self, context: Context) -> str:
         """The caller's name for history. In plaintext, its address without the changing port."""
         if self._allowed is None:
-            return "grpc:" + context.peer().partition(":")[2].rpartition(":")[0]
+            scheme, _, address = context.peer().partition(":")
+            return "grpc:" + (scheme if scheme == "unix" else address.rpartition(":")[0])
         return "grpc:" + self._client(context).identity
 
     async def _admit(self, context: Context) -> None:

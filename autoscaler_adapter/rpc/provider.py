@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -30,8 +30,15 @@ _LONGEST_WAIT = 4.5  # the autoscaler's own deadline is 5 s
 
 class Provider:
     def __init__(
-        self, replies: ReplyCache, store: Store, access: Access, refreshed: Callable[[], None]
+        self,
+        replies: ReplyCache,
+        store: Store,
+        access: Access,
+        refreshed: Callable[[], None],
+        require_lease: Callable[[], Awaitable[None]] | None,
     ) -> None:
+        """`require_lease` may refuse the start of a loop, and any change of size."""
+        self._require_lease = require_lease
         self._caller = access.caller
         self._replies = replies
         self._store = store
@@ -41,6 +48,8 @@ class Provider:
 
     async def Refresh(self, request: pb.RefreshRequest, context: Context) -> bytes:
         self._unregistered = set()
+        if self._require_lease:
+            await self._require_lease()
         # A replica that is cut off fails fast, so that the autoscaler soon dials another.
         timeout = _time_left(context)
         await self._store.refresh(timeout if self._store.in_touch else min(timeout, 1))
@@ -145,6 +154,8 @@ class Provider:
 
     async def _write(self, pool: str, context: Context, request: _Request, **asked: Any) -> bytes:
         decision = partial(request, spec=self._replies.spec(pool), **asked)
+        if self._require_lease:
+            await self._require_lease()
         actor, timeout = self._caller(context), _time_left(context)
         await self._store.write(pool, decision, actor=actor, timeout=timeout)
         return _EMPTY

@@ -1,4 +1,4 @@
-"""The gRPC server: the provider, health and reflection on one port."""
+"""The gRPC server: the provider, health and reflection on one port or socket."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -17,6 +17,7 @@ from autoscaler_adapter.core.model.errors import AdapterError, Code, RefusedErro
 from autoscaler_adapter.rpc.access import Access, Context
 from autoscaler_adapter.rpc.provider import Provider
 from autoscaler_adapter.rpc.tls import Tls
+from autoscaler_adapter.rpc.unix_socket import claiming
 from autoscaler_adapter.telemetry import log, redact
 from autoscaler_adapter.telemetry.metrics import RPC_DURATION, RPC_ERRORS
 from autoscaler_adapter.util.text import clip, printable
@@ -49,11 +50,16 @@ class Server:
         )
         _guard(self._health, health_pb2.DESCRIPTOR.services_by_name["Health"], access)
         _guard(self._mirror, reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"], access)
-        # gRPC binds with SO_REUSEPORT, which `hand_over` needs. With that option it would also
-        # share the port with another process, silently. So claim the port once without it.
-        with bind(config.grpc.address, "grpc.address") as claim:
-            self.address = f"{config.grpc.address.rpartition(':')[0]}:{claim.getsockname()[1]}"
-        self._server = self._listen()
+        if config.grpc.socket:
+            self.address = config.grpc.address
+            with claiming(config.grpc.socket):
+                self._server = self._listen()
+        else:
+            # gRPC binds with SO_REUSEPORT, which `hand_over` needs. With that option it would also
+            # share the port with another process, silently. So claim the port once without it.
+            with bind(config.grpc.address, "grpc.address") as claim:
+                self.address = f"{config.grpc.address.rpartition(':')[0]}:{claim.getsockname()[1]}"
+            self._server = self._listen()
 
     async def start(self) -> None:
         await self.set_health(serving=False)

@@ -223,6 +223,21 @@ MISTAKES = [
     (CLEAN + CLEAN.partition("pools:\n")[2], "13: pools[1].name: the pool on line 3 has this name"),
     (CLEAN + "grpc: {address: ':8086'}", "13: grpc: off loopback and without TLS"),
     (CLEAN + "grpc: {address: 8086}", "13: grpc.address: '8086' is not an address;"),
+    (CLEAN + "grpc: {address: /run/a}", "13: grpc.address: '/run/a' is not a socket's address;"),
+    (CLEAN + "grpc: {address: 'unix:a'}", "13: grpc.address: 'unix:a' is not a socket's"),
+    (CLEAN + "grpc: {address: 'unix://run/a'}", "13: grpc.address: 'unix://run/a' is not a"),
+    (CLEAN + "grpc: {address: 'unix:/run/'}", "13: grpc.address: 'unix:/run/' is not a"),
+    (CLEAN + "grpc: {address: 'unix:/a%20b'}", "13: grpc.address: the autoscaler cannot dial"),
+    (CLEAN + f"grpc: {{address: 'unix:/{'é' * 54}'}}", "13: grpc.address: the path has 109 bytes"),
+    (
+        CLEAN
+        + "grpc: {address: unix:/a, tls: {cert: a, key: b, clientCA: c, allowedClients: [d]}}",
+        "13: grpc: a Unix socket is guarded by its file's mode",
+    ),
+    (
+        CLEAN + "kubernetes: {inCluster: true, autoscalerLease: a/b}",
+        "13: kubernetes.autoscalerLease: Kubernetes does not allow the name",
+    ),
     (CLEAN + "grpc: {tls: {cert: a, key: b, clientCA: c}}", "13: grpc.tls.allowedClients: missing"),
     (
         CLEAN + "grpc: {tls: {cert: a, key: b, clientCA: c, allowedClients: []}}",
@@ -272,6 +287,17 @@ def test_a_missing_file_points_to_init(tmp_path):
 )
 def test_plaintext_is_allowed_on_loopback_or_when_asked_for(read, grpc):
     assert read(f"{CLEAN}grpc: {grpc}").grpc.tls is None
+
+
+def test_a_socket_needs_no_tls_and_gets_a_warning_only_if_its_directory_is_missing(read):
+    def warned(address):
+        warnings = config_warnings(read(f"{CLEAN}grpc: {{address: '{address}'}}"))
+        return [warning.cause for warning in warnings]
+
+    assert warned("unix:/tmp/grpc.sock") == []
+    assert warned("unix:///no/such/grpc.sock") == [
+        "/no/such is not a directory that this user can write to"
+    ]
 
 
 def doubling(first, times):

@@ -255,6 +255,17 @@ def test_restarts_weigh_by_their_number_and_their_age(restarts, ago, severity):
     assert "lost master" in finding.hint
 
 
+def test_a_sidecar_that_lost_its_lease_is_not_told_to_turn_the_election_off():
+    containers = [{"name": "adapter"}, {"name": "ca", "args": ["--cloud-provider=externalgrpc"]}]
+    found = autoscaler_in(
+        {"metadata": {"namespace": "ns", "name": "pod"}, "spec": {"containers": containers}}
+    )
+    restarted = replace(found, waiting="", restarts=1, last_exit=Exit("Error", 255, NOW))
+    [finding] = of_pod(restarted, NOW)
+    assert "-c ca --previous" in finding.hint
+    assert "another pod took over" in finding.hint
+
+
 def test_an_autoscaler_that_has_no_node_to_run_on_is_down():
     condition = {"type": "PodScheduled", "status": "False", "message": "0/0 nodes"}
     [finding] = of_pod(pod(status={"conditions": [condition]}), NOW)
