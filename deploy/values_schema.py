@@ -89,6 +89,7 @@ def values_schema() -> Schema:
             "additionalProperties": _TEXT,
             "propertyNames": {"pattern": "^[.]?[A-Za-z0-9_-][A-Za-z0-9._-]*$"},
         },
+        layout={"enum": ["separate", "sidecar"]},
         image=_image(_TEXT, "pullPolicy", pullPolicy={"enum": ["Always", "IfNotPresent", "Never"]}),
         imagePullSecrets=_ref("objects"),
         commonLabels=_ref("texts"),
@@ -110,6 +111,11 @@ def values_schema() -> Schema:
                 "propertyNames": {"pattern": "^[a-z][a-z0-9_-]*$"},
                 "additionalProperties": {"type": ["string", "number", "boolean", "array"]},
             },
+            priorities={
+                "type": ["object", "null"],
+                "propertyNames": {"pattern": "^(0|[1-9][0-9]{0,8})$"},
+                "additionalProperties": {"type": ["array", "null"], "items": _SOME_TEXT},
+            },
             **_COMPONENT,
         ),
         mongodb=_section(
@@ -127,6 +133,8 @@ def values_schema() -> Schema:
         tls=_section("source", source={"enum": ["generated", "certManager", "existing"]}),
         networkPolicy=_section("enabled", enabled=_SWITCH),
         podMonitor=_section("enabled", enabled=_SWITCH, labels=_ref("texts")),
+        prometheusRule=_section("", enabled=_SWITCH, labels=_ref("texts")),
+        dashboard=_section("", enabled=_SWITCH, labels=_ref("texts"), annotations=_ref("texts")),
     )
     values["properties"]["global"] = {"type": "object"}  # which Helm gives to a subchart
     return {

@@ -9,6 +9,10 @@ config:
 # Executable files beside the config, by name: `command: [./machines.py]` finds one.
 files: {}
 
+# separate: the autoscaler has pods of its own, and calls the adapter over mutual TLS.
+# sidecar: each of the adapter's pods has an autoscaler, which calls it over a Unix socket.
+layout: separate
+
 # No image is published: build deploy/Dockerfile and push it.
 image:
   repository: localhost/autoscaler-adapter
@@ -52,6 +56,7 @@ autoscaler:
     tag: ""  # the one for the cluster's version
     digest: ""
   args: {}  # as in {scale-down-unneeded-time: 5m}
+  priorities: {}  # for the priority expander, as in {20: [^on-prem$], 10: [.*]}; the highest wins
   resources:
     requests: {cpu: 100m, memory: 300Mi}
 
@@ -81,3 +86,14 @@ networkPolicy:
 podMonitor:
   enabled: false
   labels: {}
+
+# The alert rules, for the Prometheus operator.
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# The dashboard, in a ConfigMap that Grafana's sidecar finds by the label grafana_dashboard.
+dashboard:
+  enabled: false
+  labels: {}
+  annotations: {}

@@ -82,7 +82,19 @@ CUSTOM = {
     | {"image": {"digest": DIGEST}, "podSecurityContext": {"runAsUser": 1001}},
     "tls": {"source": "existing"},
 }
-EXAMPLES = {"default": {}, "full": FULL, "custom": CUSTOM, "own-secrets": OWN_SECRETS}
+SIDECAR = {
+    "layout": "sidecar",
+    "adapter": {"replicas": 1},
+    "autoscaler": {"priorities": {"100": [r"^own\.\d+$"], "50": None, "0": [".*"]}},
+    "dashboard": {"enabled": True},
+}
+EXAMPLES = {
+    "default": {},
+    "full": FULL,
+    "custom": CUSTOM,
+    "own-secrets": OWN_SECRETS,
+    "sidecar": SIDECAR,
+}
 # Unusual spellings that the first chart passed on, and the adapter reads.
 LOOSE = OWN_SECRETS | {
     "config": {

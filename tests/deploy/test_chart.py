@@ -60,12 +60,12 @@ def rights(manifests, kind, suffix):
     }
 
 
-@pytest.mark.parametrize("example", ["default", "full"])
+@pytest.mark.parametrize("example", ["default", "full", "sidecar"])
 def test_the_chart_passes_lint(example):
     assert "0 chart(s) failed" in helm("lint", "--strict", CHART, values=EXAMPLES[example])
 
 
-@pytest.mark.parametrize("example", ["default", "full", "custom", "loose", "guide"])
+@pytest.mark.parametrize("example", ["default", "full", "custom", "sidecar", "loose", "guide"])
 def test_the_rendered_config_passes_check(rendered, tmp_path, example):
     if example == "guide":
         values = yaml.safe_load(re.search(r"```yaml\n(.*?)```", GUIDE, re.DOTALL)[1])

@@ -3,12 +3,18 @@
 import base64
 import contextlib
 import json
+import socket
+import time
+from dataclasses import replace
 
+import grpc
 import pytest
 
 from autoscaler_adapter.core.model.join import JoinMethod
 from autoscaler_adapter.core.model.machine import Token
+from autoscaler_adapter.core.model.replica import Replica
 from autoscaler_adapter.kube.tokens import TokenSecret
+from autoscaler_adapter.store import Store
 from tests.deploy.chart_values import CUSTOM, EXAMPLES, FULL, JOIN, OWN_SECRETS
 from tests.support.adapter import Adapter, merged
 from tests.support.chart import (
@@ -293,3 +299,64 @@ def test_doctor_names_the_rights_to_drain_until_the_chart_grants_them(cluster, t
     [missing] = forbidden({"replace": {"outdated": True}}, allowed=False)
     assert missing.endswith("may not: list pods; create pods/eviction")
     assert forbidden({"replace": {"outdated": True}}, allowed=True) == []
+
+
+def test_a_release_switches_to_the_sidecar_layout_and_back(cluster):
+    def names(group, kind):
+        found = cluster.request("GET", f"{group}/namespaces/switched/{kind}")["items"]
+        return {each["metadata"]["name"].removeprefix(RELEASE) for each in found}
+
+    def state():
+        accounts = names("/api/v1", "serviceaccounts")
+        return names("/apis/apps/v1", "deployments"), accounts, secrets_in(cluster, "switched")
+
+    install(cluster, chart=FIRST_CHART, namespace="switched")
+    deployments, accounts, secrets = state()
+
+    install(cluster, {"layout": "sidecar"}, "--reuse-values", namespace="switched")
+    assert state() == ({""}, {""}, {MONGODB: secrets[MONGODB]})
+
+    install(cluster, {"layout": "separate"}, namespace="switched")
+    assert state()[:2] == (deployments, accounts)
+    assert state()[2].keys() == secrets.keys()
+
+
+async def test_a_sidecar_refuses_its_autoscaler_until_it_can_take_the_lease_for_it(
+    cluster, make_adapter, mongo, database
+):
+    leases = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
+    lease = {"metadata": {"name": "cluster-autoscaler"}, "spec": {"holderIdentity": "other"}}
+    cluster.request("POST", leases, merged(lease, {"spec": {"leaseDurationSeconds": 180}}))
+    install(cluster, OWN_SECRETS | {"layout": "sidecar"}, namespace="default")
+    kubeconfig = str(cluster.kubeconfig_for("default", RELEASE))
+    other = Replica("other-7", started_at=1.0, alive_until=time.time() + 600, running=True)
+
+    def refusal(call, *arguments):
+        try:
+            call(*arguments)
+        except grpc.RpcError as error:
+            return f"{error.code().name}: {error.details()}"
+        return ""
+
+    async with contextlib.AsyncExitStack() as stack:
+        store = Store(mongo.uri, database.name, "test")
+        stack.push_async_callback(store.close)
+        await store.report(other)
+        access = {"kubeconfig": kubeconfig, "autoscalerLease": "cluster-autoscaler"}
+        adapter = make_adapter({"general": {"min": 1}}, kubernetes=access)
+        [machine] = adapter.wait_running("general", 1)
+        held = "FAILED_PRECONDITION: the autoscaler of other holds the Lease"
+        adapter.until(lambda: refusal(adapter.refresh).startswith(held))
+        assert refusal(adapter.increase, "general", 1).startswith(held)
+
+        await store.report(replace(other, alive_until=time.time(), running=False))
+        adapter.until(lambda: not refusal(adapter.refresh))
+        spec = cluster.request("GET", f"{leases}/cluster-autoscaler")["spec"]
+        assert spec["holderIdentity"] == socket.gethostname()
+        assert spec["leaseDurationSeconds"] == 180
+        adapter.increase("general", 1)
+
+        await store.report(other)
+    cluster.request("PATCH", f"{leases}/cluster-autoscaler", lease)
+    assert refusal(adapter.delete, "general", machine).startswith(held)
+    assert adapter.target("general") == 2

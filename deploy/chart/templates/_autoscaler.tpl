@@ -13,19 +13,24 @@
 
 {{/* Every flag, as a YAML map. */}}
 {{- define "adapter.autoscaler.flags" -}}
+{{- $sidecar := include "adapter.isSidecar" . | empty | not -}}
+{{- /* A sidecar always needs an election, since a rolling update runs two pods at once. */ -}}
 {{- $wiring := dict
   "cloud-provider" "externalgrpc"
   "cloud-config" "/etc/cluster-autoscaler/cloud-config.yaml"
   "namespace" .Release.Namespace
   "status-config-map-name" "cluster-autoscaler-status"
   "address" ":8085"
-  "leader-elect" (gt (int .Values.autoscaler.replicas) 1) -}}
-{{- $flags := dict "expander" "least-waste" "v" 2 -}}
+  "leader-elect" (or $sidecar (gt (int .Values.autoscaler.replicas) 1)) -}}
+{{- $priorities := include "adapter.autoscaler.priorities" . -}}
+{{- $flags := dict "expander" (empty $priorities | ternary "least-waste" "priority,least-waste") "v" 2 -}}
 {{- /*
 It never pings, so it keeps its connection to a dead node until TCP gives up, after 15 minutes.
 Failing its health check makes it dial again. A long scan interval would fail that check too.
+A sidecar has nowhere else to dial, and would only crash-loop for as long as MongoDB is away.
 */ -}}
-{{- if get .Values.autoscaler.args "scan-interval" | default "10s" | toString | regexMatch "^([0-9]{1,2}s|1m)$" -}}
+{{- $loopsOften := get .Values.autoscaler.args "scan-interval" | default "10s" | toString | regexMatch "^([0-9]{1,2}s|1m)$" -}}
+{{- if and $loopsOften (not $sidecar) -}}
 {{- $_ := set $flags "max-failing-time" "3m" -}}
 {{- end -}}
 {{- if get $wiring "leader-elect" -}}
@@ -48,6 +53,37 @@ which its scale-up would time out. The scale-up then passes for a success, and n
 {{- end -}}
 {{- $_ := set $flags $flag $value -}}
 {{- end -}}
+{{- if and $priorities (not (contains "priority" (toString $flags.expander))) -}}
+{{- fail "only the priority expander reads autoscaler.priorities; add it to autoscaler.args.expander, as in priority,least-waste" -}}
+{{- end -}}
 {{- toYaml $wiring }}
 {{ toYaml $flags }}
+{{- end }}
+
+{{/* The priority expander's config. It needs numbers as keys, which toYaml would quote. */}}
+{{- define "adapter.autoscaler.priorities" -}}
+{{- range $priority, $patterns := .Values.autoscaler.priorities -}}
+{{- range $patterns -}}
+{{- /* Go's own parser, as in the autoscaler, which would ignore the whole ConfigMap. */ -}}
+{{- $_ := mustRegexMatch . "" -}}
+{{- end -}}
+{{- with $patterns }}
+{{ $priority }}: {{ toJson . }}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/* What its container has in both layouts. Takes (list $ POD), with the autoscaler's settings. */}}
+{{- define "adapter.autoscaler.container" -}}
+{{- $root := first . -}}
+name: cluster-autoscaler
+image: {{ include "adapter.imageName" (list (last .).image (include "adapter.autoscaler.tag" $root)) }}
+command: [/cluster-autoscaler]
+args:
+  {{- range $flag, $value := include "adapter.autoscaler.flags" $root | fromYaml }}
+  {{- range kindIs "slice" $value | ternary $value (list $value) }}
+  - {{ printf "--%s=%s" $flag (kindIs "string" . | ternary . (toJson .)) | quote }}
+  {{- end }}
+  {{- end }}
+{{ include "adapter.pod.container" (list (last .) list) }}
 {{- end }}

@@ -42,16 +42,23 @@ mongo:
   database: {{ .Values.mongodb.database | quote }}
 dataDir: /data
 grpc:
+{{- if include "adapter.isSidecar" . }}
+  address: {{ include "adapter.socket" . }}
+{{- else }}
   address: "[::]:8086"
   tls:
     cert: /tls/tls.crt
     key: /tls/tls.key
     clientCA: /tls/ca.crt
     allowedClients: [cluster-autoscaler]
+{{- end }}
 http:
   address: "[::]:8087"
 kubernetes:
   inCluster: true
+{{- if include "adapter.isSidecar" . }}
+  autoscalerLease: cluster-autoscaler
+{{- end }}
 {{ omit $config "cluster" | toYaml }}
 {{- end }}
 

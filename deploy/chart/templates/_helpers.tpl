@@ -19,6 +19,29 @@
 {{ include "adapter.name" . }}.{{ .Release.Namespace }}.svc
 {{- end }}
 
+{{/* Not empty if the autoscaler runs in the adapter's pods. */}}
+{{- define "adapter.isSidecar" -}}
+{{- if eq (toString .Values.layout) "sidecar" -}}
+{{- if not .Values.autoscaler.enabled -}}
+{{- fail "in the sidecar layout only the chart's own autoscaler can reach the adapter; set autoscaler.enabled to true, or layout to separate" -}}
+{{- end -}}
+yes
+{{- end -}}
+{{- end }}
+
+{{- define "adapter.socketFolder" -}}
+/run/autoscaler-adapter
+{{- end }}
+
+{{- define "adapter.socket" -}}
+unix:{{ include "adapter.socketFolder" . }}/grpc.sock
+{{- end }}
+
+{{/* Where the certificates come from. It is empty if there are none. */}}
+{{- define "adapter.tlsSource" -}}
+{{- if not (include "adapter.isSidecar" .) }}{{ .Values.tls.source }}{{ end -}}
+{{- end }}
+
 {{/* By version, since `helm template` is told that but not which kinds exist. */}}
 {{- define "adapter.hasAdmissionPolicies" -}}
 {{- if semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}yes{{ end -}}

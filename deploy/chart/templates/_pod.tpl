@@ -71,7 +71,7 @@ securityContext: {{- $pod.securityContext | default dict | toYaml | nindent 2 }}
 {{- end }}
 
 {{/* A container that runs a script of files/ on the adapter's Python. Takes (list $ POD SCRIPT). */}}
-{{- define "adapter.pod.sidecar" -}}
+{{- define "adapter.pod.script" -}}
 {{- $root := first . -}}
 {{ include "adapter.image" $root }}
 command:

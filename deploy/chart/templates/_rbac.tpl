@@ -1,11 +1,14 @@
 {{/*
 A ServiceAccount, with a ClusterRole and a Role bound to it.
 Takes a dict: root, component, suffix, annotations, and rules with the lists cluster and namespace.
+With `account` too, the roles are bound to that ServiceAccount, and none is made.
 */}}
 {{- define "adapter.account" -}}
 {{- $namespace := .root.Release.Namespace }}
 {{- $name := print (include "adapter.name" .root) .suffix }}
-{{- $labels := include "adapter.labels" (list .root .component) -}}
+{{- $labels := include "adapter.labels" (list .root .component) }}
+{{- $account := .account | default $name }}
+{{- if not .account -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -15,6 +18,7 @@ metadata:
   {{- with .annotations }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
+{{- end }}
 {{- range $kind, $rules := dict "ClusterRole" .rules.cluster "Role" .rules.namespace }}
 {{- $role := eq $kind "Role" | ternary $name (printf "%s.%s" $name $namespace) }}
 {{- range list $kind (print $kind "Binding") }}
@@ -32,7 +36,7 @@ rules: {{- toYaml $rules | nindent 2 }}
 {{- else }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $role }}}
 subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote $namespace }}}
+  - {kind: ServiceAccount, name: {{ $account }}, namespace: {{ quote $namespace }}}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -33,7 +33,7 @@ is, until it carries Helm's annotation `keep`. This is the list of such Secrets,
 {{- define "adapter.secrets.names" -}}
 {{- $name := include "adapter.name" . -}}
 {{- $names := list -}}
-{{- if eq .Values.tls.source "generated" -}}
+{{- if eq (include "adapter.tlsSource" .) "generated" -}}
 {{- $names = list (print $name "-server-tls") (print $name "-client-tls") -}}
 {{- end -}}
 {{- if not (or .Values.mongodb.uriSecret .Values.mongodb.credentialsSecret) -}}

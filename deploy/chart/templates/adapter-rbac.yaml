@@ -4,6 +4,10 @@ cluster:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch, patch, delete]
+  # To report conditions, joins and replacements as Events, in the namespace `default`.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
   {{- if include "adapter.joins" . }}
   # To say that a machine which has not joined is waiting for its certificate.
   - apiGroups: [certificates.k8s.io]

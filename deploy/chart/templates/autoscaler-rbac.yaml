@@ -54,5 +54,6 @@ namespace:
 {{- if .Values.autoscaler.enabled }}
 {{- include "adapter.account" (dict
   "root" . "component" "autoscaler" "suffix" "-autoscaler"
+  "account" (include "adapter.isSidecar" . | empty | ternary "" (include "adapter.name" .))
   "rules" (include "adapter.autoscaler.rules" . | fromYaml)) }}
 {{- end }}

@@ -12,10 +12,15 @@ metadata:
   labels: {{- $labels | nindent 4 }}
 data:
   cloud-config.yaml: |
+    {{- if include "adapter.isSidecar" . }}
+    address: {{ include "adapter.socket" . }}
+    {{- else }}
     address: {{ include "adapter.host" . }}:8086
     cert: /tls/tls.crt
     key: /tls/tls.key
     cacert: /tls/ca.crt
+    {{- end }}
+{{- if not (include "adapter.isSidecar" .) }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -41,15 +46,7 @@ spec:
       {{- include "adapter.pod.spec" $pod | nindent 6 }}
       serviceAccountName: {{ $name }}
       containers:
-        - name: cluster-autoscaler
-          image: {{ include "adapter.imageName" (list $pod.image (include "adapter.autoscaler.tag" .)) }}
-          command: [/cluster-autoscaler]
-          args:
-            {{- range $flag, $value := include "adapter.autoscaler.flags" . | fromYaml }}
-            {{- range kindIs "slice" $value | ternary $value (list $value) }}
-            - {{ printf "--%s=%s" $flag (kindIs "string" . | ternary . (toJson .)) | quote }}
-            {{- end }}
-            {{- end }}
+        - {{- include "adapter.autoscaler.container" (list . $pod) | nindent 10 }}
           ports:
             - {name: http, containerPort: 8085}
           {{- if not $generated }}
@@ -63,7 +60,6 @@ spec:
             httpGet: {path: /health-check, port: {{ $generated | ternary 8085 8084 }}}
             timeoutSeconds: 10
             failureThreshold: 6
-          {{- include "adapter.pod.container" (list $pod list) | nindent 10 }}
           volumeMounts:
             - {name: config, mountPath: /etc/cluster-autoscaler, readOnly: true}
             - {name: tls, mountPath: /tls, readOnly: true}
@@ -72,7 +68,7 @@ spec:
             {{- end }}
         {{- if not $generated }}
         - name: watch-certificates
-          {{- include "adapter.pod.sidecar" (list . $pod "watch_certificates.py") | nindent 10 }}
+          {{- include "adapter.pod.script" (list . $pod "watch_certificates.py") | nindent 10 }}
           args: [/tls, "[::]:8084", "127.0.0.1:8085"]
           volumeMounts:
             - {name: tls, mountPath: /tls, readOnly: true}
@@ -85,4 +81,5 @@ spec:
         {{- with $pod.volumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
+{{- end }}
 {{- end }}

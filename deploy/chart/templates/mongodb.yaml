@@ -103,7 +103,7 @@ spec:
             {{- toYaml . | nindent 12 }}
             {{- end }}
         - name: initiate
-          {{- include "adapter.pod.sidecar" (list . $pod "initiate_mongodb.py") | nindent 10 }}
+          {{- include "adapter.pod.script" (list . $pod "initiate_mongodb.py") | nindent 10 }}
           args:
             - 127.0.0.1:27017
             - {{ include "adapter.mongodb.members" . }}

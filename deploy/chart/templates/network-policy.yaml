@@ -12,6 +12,9 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 8087}]
+    {{- if include "adapter.isSidecar" . }}
+    - ports: [{port: 8085}]
+    {{- else }}
     - ports: [{port: 8086}]
       from:
         {{- if .Values.autoscaler.enabled }}
@@ -20,6 +23,7 @@ spec:
         {{- else }}
         - podSelector: {}
         {{- end }}
+    {{- end }}
 {{- if not .Values.mongodb.uriSecret }}
 ---
 apiVersion: networking.k8s.io/v1

@@ -1,6 +1,7 @@
 {{- $name := include "adapter.name" . }}
 {{- $labels := include "adapter.labels" (list . "tls") }}
-{{- if eq .Values.tls.source "generated" }}
+{{- $source := include "adapter.tlsSource" . }}
+{{- if eq $source "generated" }}
 {{- include "adapter.certificates" . }}
 {{- range $side, $data := .certificates }}
 ---
@@ -13,7 +14,7 @@ metadata:
 type: kubernetes.io/tls
 data: {{- toYaml $data | nindent 2 }}
 {{- end }}
-{{- else if eq .Values.tls.source "certManager" }}
+{{- else if eq $source "certManager" }}
 ---
 apiVersion: cert-manager.io/v1
 kind: Issuer
