@@ -1,7 +1,8 @@
 """Everything that is stored, behind one object. No other package knows of MongoDB.
 
 Reads come from a snapshot in memory (`cache`), which `follow` keeps current. Every change goes
-through `writer`, and is one transaction (`commit`). `schema` is the stored format.
+through `writer`, and is one transaction (`commit`), which the leader's pools share (`batch`).
+`schema` is the stored format.
 """
 
 import asyncio
@@ -19,6 +20,7 @@ from autoscaler_adapter.store.database import TIMEOUT, Database
 from autoscaler_adapter.store.errors import MongoFailingError, within
 from autoscaler_adapter.store.follow import Follower
 from autoscaler_adapter.store.lease import Lease, LeaseLostError, lease_holder
+from autoscaler_adapter.store.precedence import Precedence
 from autoscaler_adapter.store.schema.codec import stored_at
 from autoscaler_adapter.store.schema.replica import REPLICA
 from autoscaler_adapter.store.tasks import Tasks
@@ -39,8 +41,11 @@ class Store:
         self._database = Database(uri, database, cluster)
         self._tasks = Tasks()
         self._cache = Cache(self._database, self._tasks)
-        self._writer = Writer(self._database, self._cache, self._tasks)
-        self._follower = Follower(self._database, self._cache, current_uri or (lambda: uri))
+        precedence = Precedence(self._database)
+        self._writer = Writer(self._database, self._cache, precedence, self._tasks)
+        self._follower = Follower(
+            self._database, self._cache, precedence, current_uri or (lambda: uri)
+        )
         self.pools: Mapping[str, Pool] = self._cache.pools
         """The snapshot: every stored pool, configured or not."""
         self.loaded = self._cache.loaded

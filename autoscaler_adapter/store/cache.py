@@ -12,7 +12,8 @@ from autoscaler_adapter.store.errors import within
 from autoscaler_adapter.store.schema.pool import Head, descends_from, head_of, read_pool
 from autoscaler_adapter.store.tasks import Tasks
 
-_PARALLEL_LOADS = 4
+_WHOLE_LOADS_AT_ONCE = 4
+_CATCH_UPS_AT_ONCE = 12  # they are small, and mostly wait for their commit
 _BATCH = 5_000
 
 
@@ -20,7 +21,9 @@ class Cache:
     def __init__(self, database: Database, tasks: Tasks) -> None:
         self._database = database
         self._tasks = tasks
-        self._loads = asyncio.Semaphore(_PARALLEL_LOADS)
+        self._whole_loads = asyncio.Semaphore(_WHOLE_LOADS_AT_ONCE)
+        self._catch_ups = asyncio.Semaphore(_CATCH_UPS_AT_ONCE)
+        self._not_begun: dict[tuple[str, bool], tuple[asyncio.Task[None], list[object]]] = {}
         self.pools: dict[str, Pool] = {}
         self.heads: dict[str, Head] = {}
         self.loaded = asyncio.Event()
@@ -73,14 +76,18 @@ class Cache:
 
     def catch_up(self, name: str, stamp: object, whole: bool = False) -> asyncio.Task[None]:
         """Load a pool, unless the commit with `stamp` turns out to be the latest known here."""
+        if (name, whole) not in self._not_begun:
+            self._not_begun[name, whole] = self._tasks.start(self._catch_up(name, whole)), []
+        task, stamps = self._not_begun[name, whole]
+        stamps.append(stamp)
+        return task
 
-        async def work() -> None:
-            async with self.locks[name]:
-                if whole or stamp not in self.get(name).stamps[:1]:
-                    async with self._loads:  # the timeout starts after this wait
-                        await self.load(name, time.monotonic() + TIMEOUT, whole=whole)
-
-        return self._tasks.start(work())
+    async def _catch_up(self, name: str, whole: bool) -> None:
+        # The lock comes last, so that a write never waits for the loads of other pools.
+        async with self._whole_loads if whole else self._catch_ups, self.locks[name]:
+            _, stamps = self._not_begun.pop((name, whole))
+            if whole or any(stamp not in self.get(name).stamps[:1] for stamp in stamps):
+                await self.load(name, time.monotonic() + TIMEOUT, whole=whole)
 
     async def load(self, name: str, deadline: float, *, whole: bool = False) -> None:
         """Read what has changed, or else the whole pool. The caller holds the pool's lock."""

@@ -1,29 +1,38 @@
-"""The one transaction that writes a pool, its machines, its checksums and its history."""
+"""The one transaction that writes pools, their machines, their checksums and their history."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pymongo import DeleteMany, ReplaceOne
-from pymongo.errors import DuplicateKeyError
+from pymongo import DeleteMany, InsertOne, ReplaceOne
+from pymongo.errors import BulkWriteError
 
 from autoscaler_adapter.core.model.history import Step
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.store import history
 from autoscaler_adapter.store.database import Database, Session
+from autoscaler_adapter.store.lease import Lease
 from autoscaler_adapter.store.schema.codec import Document, stored_at
 from autoscaler_adapter.store.schema.pool import MACHINE, TOMBSTONE, Head, head_of, pool_document
+
+_DUPLICATE_KEY = 11000
+
+_Write = DeleteMany | ReplaceOne[Document]
 
 
 class StaleError(Exception):
     """The stored pool is not the one that the decisions were made on."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Commit:
+    """One pool's share of a transaction."""
+
     id: str
     expected: Head | None  # None: there is no such pool yet
     pool: Pool  # as the steps leave it
     steps: Sequence[Step]
+    unless: Sequence[str]  # earlier attempts at the same work, whose outcome is unknown
+    sent: bool = False  # from then on it may have taken place, whatever is raised
 
     @property
     def moves(self) -> bool:
@@ -36,60 +45,108 @@ class Commit:
         return bool(effects) and effects[-1].erases
 
 
-async def write(database: Database, session: Session, commit: Commit) -> None:
-    await _write_pool(database, session, commit)
-    await _write_machines(database, session, commit)
-    if commit.steps:
-        entries = [step.entry for step in commit.steps]
-        await history.append(database, session, commit.pool, entries, commit.id)
+async def transact(
+    database: Database, commits: Sequence[Commit], deadline: float, fence: Lease | None = None
+) -> set[str]:
+    """Store all of `commits`, each of another pool, or none.
+
+    One whose earlier attempt turns out to have taken place is left out. Returns those attempts.
+    """
+    async with database.transaction(deadline) as session:
+        # In the same snapshot as the writes below, which an earlier attempt conflicts with.
+        doubted = [attempt for commit in commits for attempt in commit.unless]
+        earlier = await history.committed(database, session, doubted) if doubted else set()
+        due = [commit for commit in commits if earlier.isdisjoint(commit.unless)]
+        await _check_pools(database, session, [commit for commit in due if not commit.moves])
+        await _write_pools(database, session, [commit for commit in due if commit.moves])
+        await _write_records(database, session, due)
+        if fence:
+            await fence.fence(session)
+        for commit in due:
+            commit.sent = True
+    return earlier
 
 
-async def _write_pool(database: Database, session: Session, commit: Commit) -> None:
-    """Every writer changes this document, so of two that start from one state, one fails."""
-    pools, key = database.pools, {"_id": database.key(commit.pool.name)}
-    if not commit.moves:
-        stored = await pools.find_one(key, ["revision", "stamp"], session=session)
-        if (head_of(stored) if stored else None) != commit.expected:
-            raise StaleError
+async def _check_pools(database: Database, session: Session, commits: Sequence[Commit]) -> None:
+    if not commits:
         return
-    document = key | pool_document(database.cluster, commit.pool)
-    if commit.expected is None:
-        try:
-            await pools.insert_one(document, session=session)
-        except DuplicateKeyError:
+    expected = {database.key(commit.pool.name): commit.expected for commit in commits}
+    found = database.pools.find(
+        {"_id": {"$in": [*expected]}}, ["revision", "stamp"], session=session
+    )
+    stored = {document["_id"]: head_of(document) for document in await found.to_list(None)}
+    if any(stored.get(key) != head for key, head in expected.items()):
+        raise StaleError
+
+
+async def _write_pools(database: Database, session: Session, commits: Sequence[Commit]) -> None:
+    """Every writer changes this document, so of two that start from one state, one fails."""
+    if not commits:
+        return
+    inserts, replacements = [], []
+    for commit in commits:
+        key = {"_id": database.key(commit.pool.name)}
+        document = key | pool_document(database.cluster, commit.pool)
+        if commit.expected is None:
+            inserts.append(InsertOne(document))
+        else:
+            revision, stamp = commit.expected
+            unchanged = key | {"revision": {"$eq": revision}, "stamp": {"$eq": stamp}}
+            replacements.append(ReplaceOne(unchanged, document))
+    try:
+        result = await database.pools.bulk_write([*inserts, *replacements], session=session)
+    except BulkWriteError as error:
+        if any(each["code"] == _DUPLICATE_KEY for each in error.details["writeErrors"]):
             raise StaleError from None
-    else:
-        revision, stamp = commit.expected
-        unchanged = key | {"revision": {"$eq": revision}, "stamp": {"$eq": stamp}}
-        if not (await pools.replace_one(unchanged, document, session=session)).matched_count:
-            raise StaleError
-    if commit.erases:
-        await pools.delete_one(key, session=session)
+        raise
+    if result.matched_count < len(replacements):
+        raise StaleError
+    if erased := [database.key(commit.pool.name) for commit in commits if commit.erases]:
+        await database.pools.delete_many({"_id": {"$in": erased}}, session=session)
 
 
-async def _write_machines(database: Database, session: Session, commit: Commit) -> None:
+async def _write_records(database: Database, session: Session, commits: Sequence[Commit]) -> None:
+    for collection, writes_of in (
+        (database.machines, _machines),
+        (database.tombstones, _tombstones),
+    ):
+        if writes := [write for commit in commits for write in writes_of(database, commit)]:
+            # Each run of one kind is a round trip.
+            writes.sort(key=lambda write: isinstance(write, ReplaceOne))
+            await collection.bulk_write(writes, session=session)
+    entries = [
+        write
+        for commit in commits
+        for write in history.writes(database, commit.pool, commit.steps, commit.id)
+    ]
+    if entries:
+        await database.history.bulk_write(entries, session=session)
+
+
+def _machines(database: Database, commit: Commit) -> Iterator[_Write]:
     pool, changes = commit.pool, [step.change for step in commit.steps]
-    scope = {"cluster": database.cluster, "pool": pool.name}
-
-    def upsert(document: Document, **more: object) -> ReplaceOne[Document]:
-        whole = {**scope, "revision": pool.revision, "providerID": "", **document, **more}
-        return ReplaceOne({"_id": database.key(pool.name, document["name"])}, whole, upsert=True)
-
-    removed = [tombstone for change in changes for tombstone in change.removed]
-    put = dict.fromkeys(machine.name for change in changes for machine in change.put)
-    live = [pool.machines.by_name[name] for name in put if name in pool.machines.by_name]
-
-    writes: list[DeleteMany | ReplaceOne[Document]] = []
     if any(change.rewrite for change in changes):
-        writes.append(DeleteMany(scope))
-    elif removed:
-        keys = [database.key(pool.name, tombstone.name) for tombstone in removed]
-        writes.append(DeleteMany({"_id": {"$in": keys}}))
-    writes += map(upsert, map(MACHINE.document, live))
-    if writes:
-        await database.machines.bulk_write(writes, session=session)
+        yield DeleteMany(_scope(database, pool))
+    elif removed := [tombstone.name for change in changes for tombstone in change.removed]:
+        yield DeleteMany({"_id": {"$in": [database.key(pool.name, name) for name in removed]}})
+    for name in dict.fromkeys(machine.name for change in changes for machine in change.put):
+        if machine := pool.machines.by_name.get(name):
+            yield _upsert(database, pool, MACHINE.document(machine))
+
+
+def _tombstones(database: Database, commit: Commit) -> Iterator[_Write]:
     if commit.erases:
-        await database.tombstones.delete_many(scope, session=session)
-    elif removed:
-        tombstones = [upsert(TOMBSTONE.document(t), storedAt=stored_at(t.at)) for t in removed]
-        await database.tombstones.bulk_write(tombstones, session=session)
+        yield DeleteMany(_scope(database, commit.pool))
+        return
+    for tombstone in (each for step in commit.steps for each in step.change.removed):
+        document = TOMBSTONE.document(tombstone) | {"storedAt": stored_at(tombstone.at)}
+        yield _upsert(database, commit.pool, document)
+
+
+def _scope(database: Database, pool: Pool) -> Document:
+    return {"cluster": database.cluster, "pool": pool.name}
+
+
+def _upsert(database: Database, pool: Pool, document: Document) -> ReplaceOne[Document]:
+    whole = {**_scope(database, pool), "revision": pool.revision, "providerID": "", **document}
+    return ReplaceOne({"_id": database.key(pool.name, document["name"])}, whole, upsert=True)

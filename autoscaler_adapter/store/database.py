@@ -83,6 +83,7 @@ class Database:
         self.history = self.root.history
         self.leases = self.root.leases
         self.replicas = self.root.replicas
+        self.precedence = self.root.precedence
 
     def key(self, *parts: str) -> str:
         return "/".join((self.cluster, *parts))

@@ -17,7 +17,7 @@ _PASSING = {
     *(24, 50, 112, 246, 251, 262, 11601),  # conflicts, time limits and aborted transactions
     *(43, 175, 237, 280, 286),  # lost cursors and change streams
 }
-_UNAUTHORIZED = 13
+_UNAUTHORIZED, _WRITE_CONFLICT = 13, 112
 _HINTS = {
     _UNAUTHORIZED: "give the user in mongo.uri the role readWrite on mongo.database",
     18: "correct the user, the password or authSource in mongo.uri",
@@ -32,6 +32,10 @@ class MongoFailingError(UnavailableError):
         super().__init__(cause, hint)
         # This says nothing of other users: an operator's may be read-only on purpose.
         self.unauthorized = code == _UNAUTHORIZED
+
+
+class ConflictError(UnavailableError):
+    """Another transaction is writing the same document."""
 
 
 @contextmanager
@@ -64,6 +68,6 @@ def _lasting(error: PyMongoError) -> MongoFailingError | None:
 def _unavailable(error: PyMongoError) -> UnavailableError:
     # PyMongo appends its settings and its whole view of the replica set.
     said = redact(str(error)).split(" (configured timeouts")[0].split(", Timeout:")[0]
-    return UnavailableError(
-        f"MongoDB is unavailable ({clip(said, 300)})", "check that it runs, and mongo.uri"
-    )
+    conflict = isinstance(error, OperationFailure) and error.code == _WRITE_CONFLICT
+    kind = ConflictError if conflict else UnavailableError
+    return kind(f"MongoDB is unavailable ({clip(said, 300)})", "check that it runs, and mongo.uri")

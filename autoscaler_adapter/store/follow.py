@@ -9,6 +9,7 @@ from autoscaler_adapter.core.model.errors import AdapterError, UnavailableError
 from autoscaler_adapter.store.cache import Cache
 from autoscaler_adapter.store.database import TIMEOUT, Database
 from autoscaler_adapter.store.errors import MongoFailingError, within
+from autoscaler_adapter.store.precedence import Precedence
 from autoscaler_adapter.store.schema.codec import Document
 from autoscaler_adapter.telemetry import log
 from autoscaler_adapter.util.backoff import Backoff
@@ -23,7 +24,14 @@ _STARTING_FOR = 5 * 60.0
 
 
 class Follower:
-    def __init__(self, database: Database, cache: Cache, current_uri: Callable[[], str]) -> None:
+    def __init__(
+        self,
+        database: Database,
+        cache: Cache,
+        precedence: Precedence,
+        current_uri: Callable[[], str],
+    ) -> None:
+        self._precedence = precedence
         self._database, self._cache, self._current_uri = database, cache, current_uri
         self._failures = 0
         self._index_error = ""
@@ -101,6 +109,8 @@ class Follower:
                     continue
                 if event.get("collection") == "leases":
                     self.lease_freed.set()
+                elif event.get("collection") == "precedence":
+                    self._precedence.asked(str(event.get("pool")))
                 elif not event["byHand"]:
                     name = event["key"].partition("/")[2]
                     if event.get("stamp") not in cache.get(name).stamps:
@@ -121,6 +131,7 @@ def _pipeline(database: Database) -> list[Document]:
         {"ns.coll": "machines", **ours},
         {"ns.coll": "machines", "fullDocument.cluster": database.cluster},
         {"ns.coll": "leases", **released},
+        {"ns.coll": "precedence", "documentKey._id": database.cluster},
         {"operationType": {"$in": ["drop", "rename", "dropDatabase", "invalidate"]}},
     ]
     fields = {
@@ -128,6 +139,7 @@ def _pipeline(database: Database) -> list[Document]:
         "collection": "$ns.coll",
         "key": "$documentKey._id",
         "stamp": "$fullDocument.stamp",
+        "pool": "$fullDocument.pool",
     }
     # A match on txnNumber itself would be run on the oplog, where any retryable write has one.
     news = [{"byHand": True}, {"collection": {"$ne": "machines"}}]

@@ -1,11 +1,11 @@
 """Storing and finding history entries."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pymongo import InsertOne, UpdateOne
 
-from autoscaler_adapter.core.model.history import Entry, Outcome
+from autoscaler_adapter.core.model.history import Entry, Outcome, Step
 from autoscaler_adapter.core.model.machine import parse_pending_id
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.store.database import TIMEOUT, Database, Session
@@ -15,31 +15,29 @@ from autoscaler_adapter.store.schema.history import ENTRY
 from autoscaler_adapter.telemetry import redact
 
 
-async def append(
-    database: Database, session: Session, pool: Pool, entries: Sequence[Entry], commit: str
-) -> None:
+def writes(
+    database: Database, pool: Pool, steps: Sequence[Step], commit: str
+) -> Iterator[InsertOne[Document] | UpdateOne]:
     """An entry that changed nothing is stored once, and counts its repeats."""
-    writes: list[InsertOne[Document] | UpdateOne] = []
     applied = 0
-    for order, entry in enumerate(entries):
+    for order, entry in enumerate(step.entry for step in steps):
         document = ENTRY.document(entry) | {"cluster": database.cluster}
         document["detail"] = redact(entry.detail)  # a refusal quotes its request
         timeless = document | {"at": 0}
         document |= {"revision": pool.revision, "order": order, "storedAt": stored_at(entry.at)}
         if entry.outcome is Outcome.APPLIED:
-            writes.append(InsertOne({"_id": f"{commit}.{applied}", **document}))
+            yield InsertOne({"_id": f"{commit}.{applied}", **document})
             applied += 1
         else:
             key = {"_id": hashlib.sha256(str(timeless).encode()).hexdigest()}
-            writes.append(UpdateOne(key, {"$set": document, "$inc": {"repeats": 1}}, upsert=True))
-    await database.history.bulk_write(writes, session=session)
+            yield UpdateOne(key, {"$set": document, "$inc": {"repeats": 1}}, upsert=True)
 
 
-async def committed(database: Database, session: Session, commits: Sequence[str]) -> str | None:
-    """Which of these commits took place. At most one can have."""
+async def committed(database: Database, session: Session, commits: Sequence[str]) -> set[str]:
+    """Which of these commits took place."""
     first_entries = [f"{commit}.0" for commit in commits]
-    found = await database.history.find_one({"_id": {"$in": first_entries}}, [], session=session)
-    return found["_id"].removesuffix(".0") if found else None
+    found = database.history.find({"_id": {"$in": first_entries}}, ["_id"], session=session)
+    return {entry["_id"].removesuffix(".0") for entry in await found.to_list(None)}
 
 
 async def search(

@@ -3,8 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 
 from pymongo.errors import DuplicateKeyError
 
@@ -34,7 +33,11 @@ class Lease:
         self._held_until = 0.0
         self._timeout = min(duration / 3, TIMEOUT)
         self._lost = asyncio.Event()
-        self._queue, self._writing = asyncio.Lock(), asyncio.Lock()
+        self.turn = asyncio.Lock()
+        """Hold it for the whole of a fenced transaction: any two that overlap would conflict.
+
+        One task sends them all, so a renewal waits for one transaction at most.
+        """
 
     @property
     def remaining(self) -> float:
@@ -69,38 +72,25 @@ class Lease:
         return await self._extend(free, {"$set": term}, self._timeout)
 
     async def renew(self) -> None:
-        async with self._writing:
+        async with self.turn:
             self.require()
             if not await self._extend(self._ours, {}, min(self.remaining, self._timeout)):
                 self._lost.set()
         self.require()
-
-    @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """Hold it for the whole of a fenced transaction: any two that overlap would conflict.
-
-        A renewal skips the queue, so it waits for one transaction at most.
-        """
-        async with self._queue, self._writing:
-            try:
-                yield
-            except LeaseLostError:
-                self._lost.set()
-                raise
 
     async def fence(self, session: Session) -> None:
         """Make a transaction conflict with any takeover. A read would not."""
         self.require()
         leases, update = self._database.leases, {"$inc": {"writes": 1}}
         if not (await leases.update_one(self._ours, update, session=session)).matched_count:
-            raise LeaseLostError
+            self._lost.set()
         self.require()
 
     async def release(self) -> None:
         held = self.remaining
         self._lost.set()
         if held:
-            async with self._writing:
+            async with self.turn:
                 with within(min(held, 2.0)):
                     free = {"$set": {"token": "", "durationMs": 0}}
                     await self._database.leases.update_one(self._ours, free)

@@ -1,4 +1,7 @@
-"""The one write path: a queue for each pool, and the loop that commits what is waiting.
+"""The one write path: queues for each pool, and the loop that commits what is waiting.
+
+A pool has one queue for callers and one for the leader. Callers commit at once, on their own. The
+leader's writes need the lease, so they go through `batch`, and give way to callers until sent.
 
 Transactions on one document conflict, so racing them is many times slower than taking turns.
 Motor's `with_transaction` is not used: it lets errors of the commit escape, even where the
@@ -10,25 +13,28 @@ import random
 import secrets
 import time
 from collections import deque
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
 from autoscaler_adapter.core.model.errors import UnavailableError
 from autoscaler_adapter.core.model.history import Entry, Outcome, Verdict, decide
 from autoscaler_adapter.core.model.limits import MACHINES_PER_WRITE
 from autoscaler_adapter.core.model.pool import Decision
-from autoscaler_adapter.store import history
+from autoscaler_adapter.store.batch import POOLS_PER_BATCH, Batcher, GaveWayError
 from autoscaler_adapter.store.cache import Cache
-from autoscaler_adapter.store.commit import Commit, StaleError, write
-from autoscaler_adapter.store.database import Database, Session
+from autoscaler_adapter.store.commit import Commit, StaleError, transact
+from autoscaler_adapter.store.database import Database
+from autoscaler_adapter.store.errors import ConflictError
 from autoscaler_adapter.store.lease import Lease, LeaseLostError
+from autoscaler_adapter.store.precedence import Precedence
 from autoscaler_adapter.store.tasks import Tasks
 from autoscaler_adapter.telemetry import log
 from autoscaler_adapter.util.backoff import Backoff
 
 _BACKOFF = Backoff(first=0.004, longest=0.2)
 _LOOK_FOR_ORPHANS_AFTER = 6  # failures, about a quarter of a second
+_ASK_FOR_PRECEDENCE_AFTER = 2  # races lost
 _STAMPS_KEPT = 16
 
 
@@ -46,21 +52,44 @@ class Request:
 class _Attempt:
     commit: Commit
     verdicts: dict[Request, Verdict]
+
+
+@dataclass(eq=False)
+class _Queue:
+    pool: str
     fence: Lease | None
+    requests: deque[Request] = field(default_factory=deque)
+
+
+@dataclass(slots=True)
+class _Tries:
+    """What has become of the attempts at one commit."""
+
+    in_doubt: dict[str, _Attempt] = field(default_factory=dict)
+    failures: int = 0
+    races_lost: int = 0
 
 
 class Writer:
-    def __init__(self, database: Database, cache: Cache, tasks: Tasks) -> None:
+    def __init__(
+        self, database: Database, cache: Cache, precedence: Precedence, tasks: Tasks
+    ) -> None:
         self._database = database
         self._cache = cache
+        self._precedence = precedence
         self._tasks = tasks
-        self._queues: dict[str, deque[Request]] = {}
+        self._batcher = Batcher(database, tasks)
+        self._queues: dict[tuple[str, Lease | None], _Queue] = {}
+        # One batch is planned while another is under way. The other pools wait with no lock.
+        self._seats = asyncio.Semaphore(2 * POOLS_PER_BATCH)
+        self._planning = asyncio.Lock()
 
     async def write(self, pool: str, request: Request) -> Verdict:
-        if pool not in self._queues:
-            self._queues[pool] = deque()
-            self._tasks.start(self._drain(pool))
-        self._queues[pool].append(request)
+        key = pool, request.fence
+        if key not in self._queues:
+            self._queues[key] = _Queue(*key)
+            self._tasks.start(self._drain(self._queues[key]))
+        self._queues[key].requests.append(request)
         try:
             # A caller that leaves cancels only its answer, never a transaction.
             async with asyncio.timeout(request.deadline - time.monotonic()):
@@ -73,84 +102,95 @@ class Writer:
             raise verdict.refusal
         return verdict
 
-    async def _drain(self, pool: str) -> None:
-        queue = self._queues[pool]
+    async def _drain(self, queue: _Queue) -> None:
         try:
-            while queue:
-                await self._commit_waiting(pool, queue)
+            while queue.requests:
+                await self._commit_waiting(queue)
         finally:
-            del self._queues[pool]
+            del self._queues[queue.pool, queue.fence]
 
-    async def _commit_waiting(self, pool: str, queue: deque[Request]) -> None:
+    async def _commit_waiting(self, queue: _Queue) -> None:
         """Try until one commit is known to have taken place, or nobody waits for it any more."""
-        in_doubt: dict[str, _Attempt] = {}
-        failures, stale = 0, False
-        while _drop_answered(queue):
-            deadline = max(request.deadline for request in queue)
+        tries = _Tries()
+        while _drop_answered(queue.requests):
             try:
-                async with self._cache.locks[pool]:
-                    if stale:
-                        await self._cache.load(pool, deadline)
-                    attempt = await self._attempt(pool, queue, deadline, in_doubt)
-            except StaleError:
-                stale = True
-            except LeaseLostError:
+                async with self._turn(queue):
+                    attempt = await self._attempt(queue, tries)
+            except (GaveWayError, LeaseLostError):
                 continue
+            except StaleError:
+                await self._lost_race(queue, tries)
             except UnavailableError as error:
-                failures, stale = failures + 1, True
-                for request in queue:
+                tries.failures += 1
+                for request in queue.requests:
                     # The last attempt often just runs out of time, which explains nothing.
                     request.trouble = self._database.failure or error
-                if failures >= _LOOK_FOR_ORPHANS_AFTER:
+                if isinstance(error, ConflictError):
+                    await self._lost_race(queue, tries)
+                if tries.failures >= _LOOK_FOR_ORPHANS_AFTER:
                     await self._database.end_orphans()
-                await asyncio.sleep(_BACKOFF.delay(failures) * random.uniform(0.5, 1))
+                await asyncio.sleep(_BACKOFF.delay(tries.failures) * random.uniform(0.5, 1))
             except Exception as error:
-                for request in queue:
+                for request in queue.requests:
                     _fail(request, error)
             else:
                 _answer(attempt)
                 return
 
-    async def _attempt(
-        self, pool: str, queue: deque[Request], deadline: float, in_doubt: dict[str, _Attempt]
-    ) -> _Attempt:
-        attempt = await self._plan(pool, queue, settle_doubt=bool(in_doubt))
+    @asynccontextmanager
+    async def _turn(self, queue: _Queue) -> AsyncIterator[None]:
+        """Hold the pool's lock."""
+        lock = self._cache.locks[queue.pool]
+        if queue.fence is None:
+            with self._batcher.giving_way(queue.pool):
+                async with lock:
+                    yield
+            return
+        await self._precedence.wait(queue.pool)
+        async with self._seats:
+            async with self._planning:
+                await asyncio.sleep(0)  # one pool for each turn of the loop, to let calls through
+            async with lock:
+                yield
+
+    async def _lost_race(self, queue: _Queue, tries: _Tries) -> None:
+        tries.races_lost += 1
+        if queue.fence is None and tries.races_lost >= _ASK_FOR_PRECEDENCE_AFTER:
+            await self._precedence.ask(queue.pool)
+
+    async def _attempt(self, queue: _Queue, tries: _Tries) -> _Attempt:
+        pool, in_doubt = queue.pool, tries.in_doubt
+        deadline = max(request.deadline for request in queue.requests)
+        if tries.failures or tries.races_lost:
+            await self._cache.load(pool, deadline)
+        attempt = await self._plan(queue, [*in_doubt])
         commit = attempt.commit
         # The reconciler looks again at every change, so its "nothing to do" needs no check.
-        if not in_doubt and not commit.steps and all(r.fence for r in attempt.verdicts):
+        if not attempt.verdicts or (queue.fence and not in_doubt and not commit.steps):
             return attempt
-        turn = attempt.fence.turn() if attempt.fence else nullcontext()
-        async with turn, self._database.transaction(deadline) as session:
-            earlier = await self._send(attempt, in_doubt, session)
-        if earlier:
+        try:
+            if queue.fence:
+                alone = tries.failures > 0  # or it might fail one batch after another
+                found = await self._batcher.transact(commit, queue.fence, deadline, alone=alone)
+            else:
+                found = await transact(self._database, [commit], deadline)
+        finally:
+            if commit.sent and commit.moves and commit.steps:
+                in_doubt[commit.id] = attempt
+        if earlier := found.intersection(commit.unless):
             await self._cache.load(pool, deadline)
-            return in_doubt[earlier]
+            return in_doubt[earlier.pop()]
         if commit.erases:
             self._cache.publish(pool, None, None)
         elif commit.moves:
             self._cache.publish(pool, commit.pool, (commit.pool.revision, commit.id))
         return attempt
 
-    async def _send(
-        self, attempt: _Attempt, in_doubt: dict[str, _Attempt], session: Session
-    ) -> str | None:
-        """Write `attempt`, or return the id of an earlier one that turns out to have committed."""
-        commit = attempt.commit
-        # In the same snapshot as the write below, which an earlier attempt conflicts with.
-        if in_doubt and (earlier := await history.committed(self._database, session, [*in_doubt])):
-            return earlier
-        await write(self._database, session, commit)
-        if attempt.fence:
-            await attempt.fence.fence(session)
-        if commit.moves and commit.steps:
-            in_doubt[commit.id] = attempt
-        return None
-
-    async def _plan(self, name: str, queue: deque[Request], *, settle_doubt: bool) -> _Attempt:
-        base = pool = self._cache.get(name)
+    async def _plan(self, queue: _Queue, in_doubt: Sequence[str]) -> _Attempt:
+        base = pool = self._cache.get(queue.pool)
         verdicts: dict[Request, Verdict] = {}
-        fence, touched = None, 0
-        for request in list(queue):
+        touched = 0
+        for request in list(queue.requests):
             if touched >= MACHINES_PER_WRITE:
                 break
             if request.answer.done():
@@ -163,19 +203,17 @@ class Writer:
                 _fail(request, error)
                 continue
             verdicts[request], pool = verdict, verdict.pool
-            fence = request.fence or fence
             touched += sum(len(step.entry.machines) for step in verdict.steps)
             if len(verdicts) % 8 == 0:
                 await asyncio.sleep(0)  # let reads through
         steps = [step for verdict in verdicts.values() for step in verdict.steps]
         commit_id = secrets.token_hex(12)
         # A new revision also makes an earlier attempt fail, if it is still on its way.
-        if any(step.change.has_effect for step in steps) or (settle_doubt and not base.corruption):
+        if any(step.change.has_effect for step in steps) or (in_doubt and not base.corruption):
             stamps = (commit_id, *pool.stamps)[:_STAMPS_KEPT]
             pool = replace(pool, revision=base.revision + 1, stamps=stamps)
-        return _Attempt(
-            Commit(commit_id, self._cache.heads.get(name), pool, steps), verdicts, fence
-        )
+        head = self._cache.heads.get(queue.pool)
+        return _Attempt(Commit(commit_id, head, pool, steps, in_doubt), verdicts)
 
 
 def _drop_answered(queue: deque[Request]) -> bool:

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from tests.benchmarks import goals
+from tests.benchmarks.many_pools import many_pools
 from tests.benchmarks.real_loop import real_loop
 from tests.support.mongo import ReplicaSet
 
@@ -19,6 +20,7 @@ BENCHMARKS = (
     goals.reads,
     goals.increases,
     goals.deletes,
+    many_pools,
     goals.stalls,
     goals.idle,
     goals.ten_times,

@@ -1,0 +1,119 @@
+"""The leader's commits, several pools to a transaction.
+
+Each of the leader's transactions writes the lease. That is what stops a deposed leader, whichever
+release takes over, and it also means that no two can overlap. So pools share one.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from autoscaler_adapter.core.model.errors import UnavailableError
+from autoscaler_adapter.core.model.limits import MACHINES_PER_WRITE
+from autoscaler_adapter.store.commit import Commit, transact
+from autoscaler_adapter.store.database import Database
+from autoscaler_adapter.store.lease import Lease, LeaseLostError
+from autoscaler_adapter.store.tasks import Tasks
+
+# More would hold up a caller for longer, if its pool is in the transaction that is under way.
+POOLS_PER_BATCH = 16
+
+
+class GaveWayError(Exception):
+    """Nothing was sent, since a caller wants the pool."""
+
+
+@dataclass(eq=False)
+class _Member:
+    commit: Commit
+    lease: Lease
+    deadline: float
+    largest_batch: int
+    outcome: asyncio.Future[set[str]] = field(default_factory=asyncio.Future)
+
+
+class Batcher:
+    def __init__(self, database: Database, tasks: Tasks) -> None:
+        self._database = database
+        self._tasks = tasks
+        self._waiting: dict[str, _Member] = {}
+        self._wanted: set[str] = set()
+        self._running = False
+
+    async def transact(
+        self, commit: Commit, lease: Lease, deadline: float, *, alone: bool
+    ) -> set[str]:
+        """Like `commit.transact`, in the next transaction with room. Hold the pool's lock."""
+        if self._running and commit.pool.name in self._wanted:
+            raise GaveWayError
+        member = _Member(commit, lease, deadline, 1 if alone else POOLS_PER_BATCH)
+        self._waiting[commit.pool.name] = member
+        if not self._running:
+            self._running = True
+            self._tasks.start(self._run())
+        return await member.outcome
+
+    @contextmanager
+    def giving_way(self, pool: str) -> Iterator[None]:
+        """In this block, no commit of `pool` holds its lock while waiting for another pool's."""
+        if member := self._waiting.pop(pool, None):
+            member.outcome.set_exception(GaveWayError())
+        self._wanted.add(pool)
+        try:
+            yield
+        finally:
+            self._wanted.remove(pool)
+
+    async def _run(self) -> None:
+        try:
+            while self._waiting:
+                lease = next(iter(self._waiting.values())).lease
+                async with lease.turn:
+                    if batch := self._take(lease):
+                        await self._send(batch, lease)
+        finally:
+            self._running = False
+
+    def _take(self, lease: Lease) -> list[_Member]:
+        batch: list[_Member] = []
+        room, machines = POOLS_PER_BATCH, 0
+        for pool, member in list(self._waiting.items()):
+            room = min(room, member.largest_batch)
+            machines += sum(len(step.entry.machines) for step in member.commit.steps)
+            full = len(batch) >= room or machines > MACHINES_PER_WRITE
+            if member.lease is not lease or (batch and full):
+                break
+            del self._waiting[pool]
+            if member.deadline > time.monotonic():
+                batch.append(member)
+            else:
+                member.outcome.set_exception(UnavailableError("MongoDB did not answer in time"))
+        return batch
+
+    async def _send(self, batch: list[_Member], lease: Lease) -> None:
+        commits, deadline = [m.commit for m in batch], max(m.deadline for m in batch)
+        try:
+            earlier = await transact(self._database, commits, deadline, lease)
+        except Exception as error:
+            in_doubt = any(commit.sent for commit in commits)
+            if len(batch) > 1 and not in_doubt and not isinstance(error, LeaseLostError):
+                self._split(batch)
+                return
+            for member in batch:
+                member.outcome.set_exception(error)
+        else:
+            for member in batch:
+                member.outcome.set_result(earlier)
+
+    def _split(self, batch: list[_Member]) -> None:
+        """One pool may be to blame. Trying again by halves leaves it alone with its error."""
+        again = {}
+        for member in batch:
+            if member.commit.pool.name in self._wanted:
+                member.outcome.set_exception(GaveWayError())
+            else:
+                member.largest_batch = len(batch) // 2
+                again[member.commit.pool.name] = member
+        self._waiting = again | self._waiting
