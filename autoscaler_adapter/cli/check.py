@@ -40,7 +40,11 @@ def check(
     from autoscaler_adapter.config.display import resolved
     from autoscaler_adapter.config.join_check import require_ca_files
     from autoscaler_adapter.config.warnings import config_warnings
-    from autoscaler_adapter.drivers.abilities import described_pools, require_abilities
+    from autoscaler_adapter.drivers.abilities import (
+        ability_warnings,
+        described_pools,
+        require_abilities,
+    )
     from autoscaler_adapter.drivers.registry import settings_model
 
     config = load(config_file, driver_model=settings_model)
@@ -51,7 +55,7 @@ def check(
         read_certificates(config, config.grpc.tls)
     require_ca_files(config)
     understood = resolved(config, settings_model)
-    doubts = config_warnings(config, described_pools(config))
+    doubts = [*config_warnings(config, described_pools(config)), *ability_warnings(config)]
     warnings = [warning.describe(config_file) for warning in doubts]
     user_data = None if pool is None else _user_data(config, pool, redacted(understood))
     if output is Format.JSON:

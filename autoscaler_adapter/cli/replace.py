@@ -90,7 +90,7 @@ async def _show_plan(
     if outdated:
         chosen = [machine for machine in chosen if pool.outdated(machine, spec)]
     if chosen:
-        parts = machines_table(pool, spec, chosen, now), "", plain(_procedure(spec))
+        parts = machines_table(pool, spec, chosen, now), "", plain(_procedure(pool, spec))
         show(*parts, stderr=True)
     return chosen
 
@@ -103,7 +103,9 @@ def _require_kubernetes(config: "Config") -> None:
         raise UsageError("`replace` drains Nodes, so it needs `kubernetes`", hint)
 
 
-def _procedure(spec: PoolSpec) -> str:
+def _procedure(pool: Pool, spec: PoolSpec) -> str:
+    if pool.status.group and pool.status.group.fixed:
+        return "One at a time, each is drained, switched off, and switched on again."
     if surge := (spec.replace or ReplaceSpec()).max_surge:
         return f"Each is drained and deleted once its successor is Ready, {surge} at a time."
     return "One at a time, each is drained and deleted before its successor is made (maxSurge: 0)."

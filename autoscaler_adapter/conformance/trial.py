@@ -98,7 +98,7 @@ class Trial:
         self.until(lambda: converged(self.pool, self._spec, time.time()))
 
     def observe(self) -> None:
-        self._loop.run(self._sequence.list(self._driver.list))
+        self._loop.run(self._sequence.list(partial(self._driver.list, self.pool)))
         progress = self._sequence.progress
         # The counts stay, since they decide whose turn it is.
         retries = {key: Retry(retry.failures) for key, retry in progress.retries.items()}

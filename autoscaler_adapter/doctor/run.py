@@ -42,6 +42,7 @@ class _Checkup:
         self._too_late = f"no answer within {format_duration(stopwatch.timeout)}"
         self._slots = asyncio.Semaphore(_LISTINGS_AT_ONCE)
         self._cluster: ClusterSummary | None = None
+        self._store_read = asyncio.Event()
         self._listings: dict[str, Listing | Fault] = {}
         self._answers: dict[str, Answer] = {}
         self._nodes: Sequence[templates.RealNode] = ()
@@ -90,6 +91,7 @@ class _Checkup:
             else:
                 self._cluster = cluster
                 self._report.calls, self._report.now = cluster.calls, cluster.now
+        self._store_read.set()
 
     async def _read_cluster(self) -> ClusterSummary:
         """Each call to MongoDB has a limit of its own, so a slow `doctor` may need to retry."""
@@ -127,6 +129,7 @@ class _Checkup:
                     self._report.add([late or not_checked(subject, "its backend", why, hint)])
                     return
                 listing = await self._list(backend)
+                listing = await self._with_unreachable(name, backend, listing)
                 if not self._timed_out(subject, listing):
                     self._listings[name] = listing
                 if isinstance(listing, Listing):
@@ -134,10 +137,22 @@ class _Checkup:
                     if not self._timed_out(subject, answer):
                         self._answers[name] = answer
 
-    async def _list(self, backend: DriverRunner) -> Listing | Fault:
+    async def _with_unreachable(
+        self, name: str, backend: DriverRunner, listing: Listing | Fault
+    ) -> Listing | Fault:
+        """Only the records say which of a fixed group's unreachable machines are members."""
+        group = listing.group if isinstance(listing, Listing) else None
+        if not (group and group.fixed and group.problem):
+            return listing
+        await self._store_read.wait()
+        pools = (summary.pool for summary in (self._cluster.pools if self._cluster else ()))
+        stored = next((pool for pool in pools if pool.name == name), None)
+        return await self._list(backend, stored) if stored else listing
+
+    async def _list(self, backend: DriverRunner, stored: Pool | None = None) -> Listing | Fault:
         try:
             async with asyncio.timeout_at(self._stopwatch.deadline):
-                return await backend.list()
+                return await backend.list(stored)
         except DriverError as error:
             return error.fault
         except TimeoutError:

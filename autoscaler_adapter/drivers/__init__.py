@@ -14,13 +14,14 @@ from autoscaler_adapter.config.fields import (
 )
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.limits import MAX_RECORDS as MAX_LISTED
-from autoscaler_adapter.core.model.listing import GroupListing, Listed, State
+from autoscaler_adapter.core.model.listing import GroupListing, Listed, Recalled, State
 from autoscaler_adapter.core.nodes.join import Join
 from autoscaler_adapter.drivers.contract import (
     CreateRequest,
     Description,
     Driver,
     DriverError,
+    FixedGroupDriver,
     GroupDriver,
     MachineDriver,
     PoolContext,
@@ -44,6 +45,7 @@ __all__ = [
     "Duration",
     "ErrorKind",
     "Fault",
+    "FixedGroupDriver",
     "GroupDriver",
     "GroupListing",
     "Host",
@@ -54,6 +56,7 @@ __all__ = [
     "PoolContext",
     "ProgramResult",
     "Quantity",
+    "Recalled",
     "Settings",
     "State",
     "Url",

@@ -1,24 +1,35 @@
 """Refuses a config that asks more of a driver than it can do. It takes no call to a backend."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
+from typing import Any, cast
 
 from autoscaler_adapter.config import Config, ConfigError
 from autoscaler_adapter.config.origins import at_origins
 from autoscaler_adapter.config.problems import KeyPath, Problem
+from autoscaler_adapter.core.model.spec import ReplaceSpec
 from autoscaler_adapter.drivers import sanitize
-from autoscaler_adapter.drivers.contract import can_join
+from autoscaler_adapter.drivers.contract import FixedGroupDriver, can_join
+from autoscaler_adapter.drivers.registry import driver_class
 from autoscaler_adapter.drivers.runner import DriverRunner
+from autoscaler_adapter.util.text import counted, some
+
+_Finding = tuple[KeyPath, str, str]  # where in the pool, the cause and the hint
 
 
 def require_abilities(config: Config) -> None:
-    problems = []
-    for index, pool in enumerate(config.pools):
-        for within, cause, hint in _unmet(config, pool):
-            keys = ("pools", index, *within)
-            problems.append(Problem(config.document.locate(keys)[0].line, keys, cause, hint))
-    if problems:
-        raise ConfigError(config.path, at_origins(config.document, problems))
+    fixed = _fixed_groups(config)
+    found = {pool: [*_unmet(config, pool)] for pool in config.pools}
+    for pool in fixed:
+        found[pool] += _unmet_by_fixed_group(config, pool, fixed)
+    if problems := _located(config, found):
+        raise ConfigError(config.path, problems)
+
+
+def ability_warnings(config: Config) -> list[Problem]:
+    fixed = _fixed_groups(config).items()
+    return _located(config, {pool: _of_fixed_group(config, pool, len(ids)) for pool, ids in fixed})
 
 
 def described_pools(config: Config) -> set[str]:
@@ -30,7 +41,56 @@ def described_pools(config: Config) -> set[str]:
     return described
 
 
-def _unmet(config: Config, name: str) -> Iterator[tuple[KeyPath, str, str]]:
+def _located(config: Config, found: Mapping[str, Iterable[_Finding]]) -> list[Problem]:
+    problems = []
+    for index, pool in enumerate(config.pools):
+        for within, cause, hint in found.get(pool, ()):
+            keys = ("pools", index, *within)
+            problems.append(Problem(config.document.locate(keys)[0].line, keys, cause, hint))
+    return list(at_origins(config.document, problems))
+
+
+def _fixed_groups(config: Config) -> dict[str, Sequence[str]]:
+    """The providerIDs of each pool that has a fixed set of machines."""
+    found = {}
+    for name, pool in config.pools.items():
+        with suppress(Exception):  # `serve` reports a driver that cannot be built
+            if issubclass(driver_class(pool.driver.type), FixedGroupDriver):
+                driver = cast(FixedGroupDriver[Any], DriverRunner(config, name).driver())
+                found[name] = driver.provider_ids
+    return found
+
+
+def _unmet_by_fixed_group(
+    config: Config, name: str, fixed: Mapping[str, Sequence[str]]
+) -> Iterator[_Finding]:
+    policy = config.specs[name].replace or ReplaceSpec()
+    cause = f"the {config.pools[name].driver.type} driver only switches installed machines"
+    if policy.outdated:
+        hint = "take it out, or write `outdated: false` if it is a default"
+        yield ("replace", "outdated"), f"{cause}, so none is ever outdated", hint
+    if policy.max_age is not None:
+        hint = "take it out, or write `maxAge: null` if it is a default"
+        yield ("replace", "maxAge"), f"{cause}, so none is ever too old", hint
+    for earlier in takewhile(name.__ne__, fixed):
+        if shared := sorted(set(fixed[name]).intersection(fixed[earlier])):
+            cause = f"the pool {earlier} has {some(shared)} too"
+            yield ("driver",), cause, "list each machine in one pool only"
+
+
+def _of_fixed_group(config: Config, name: str, count: int) -> Iterator[_Finding]:
+    spec = config.specs[name]
+    if spec.max > count:
+        yield ("max",), f"the driver has only {counted(count)}", "that is the pool's real max"
+    if spec.replace and spec.replace.max_surge > 1:
+        cause = "has no effect, since machines are switched off and on again one at a time"
+        yield ("replace", "maxSurge"), cause, "take it out"
+    if not config.kubernetes:
+        cause = "the Node of a machine that is switched off stays, with the autoscaler's taint"
+        yield ("driver",), cause, "set kubernetes, so that it is deleted"
+
+
+def _unmet(config: Config, name: str) -> Iterator[_Finding]:
     pool, join = config.pools[name], config.specs[name].join
     missing = [key for key in ("cpu", "memory") if getattr(pool.node, key) is None]
     if not (join or missing):

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from autoscaler_adapter.config import Settings
 from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault
-from autoscaler_adapter.core.model.listing import GroupListing, Listed
+from autoscaler_adapter.core.model.listing import GroupListing, Listed, Recalled
 from autoscaler_adapter.core.nodes.join import Join
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -154,3 +154,26 @@ class GroupDriver(Driver[SettingsT]):
     @abstractmethod
     async def resize(self, size: int) -> None:
         """Set the size. It is below the listed one only if the listing said `can_lower`."""
+
+
+class FixedGroupDriver(GroupDriver[SettingsT]):
+    """A group whose members are those of a fixed set of installed machines that are switched on.
+
+    A machine comes back under the same name and providerID. It is never outdated or too old, and
+    is replaced by stopping and starting it. The size is the number of members that are not
+    deleting, and a listing shows every write that has ended. `remove` is repeated for a member
+    that is still listed as up, and waits while it is listed as unknown. `resize` may start fewer
+    than it is asked for, but raises if it starts none.
+    """
+
+    @property
+    @abstractmethod
+    def provider_ids(self) -> Sequence[str]:
+        """Of all its machines, on or off. Their number bounds the size."""
+
+    @abstractmethod
+    def recall(self, known: Mapping[str, Recalled]) -> None:
+        """Take note, before each listing, of what the adapter has stored, by providerID.
+
+        Start no machine that is still on record, since its removal may be repeated.
+        """

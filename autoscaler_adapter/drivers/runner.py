@@ -5,14 +5,17 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
 from typing import Any, cast
 
 from autoscaler_adapter.config import Config, ConfigError
 from autoscaler_adapter.config.display import node_keys
 from autoscaler_adapter.core.model.errors import ErrorKind
-from autoscaler_adapter.core.model.listing import Listing, flaw
+from autoscaler_adapter.core.model.listing import GroupListing, Listing, flaw
+from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.model.replica import RunningCall
 from autoscaler_adapter.core.nodes.join import Join
+from autoscaler_adapter.core.sync.group_recall import recall
 from autoscaler_adapter.core.sync.plan import Call, Verb
 from autoscaler_adapter.drivers import resources, sanitize
 from autoscaler_adapter.drivers.contract import (
@@ -20,6 +23,7 @@ from autoscaler_adapter.drivers.contract import (
     Description,
     Driver,
     DriverError,
+    FixedGroupDriver,
     GroupDriver,
     MachineDriver,
     PoolContext,
@@ -45,6 +49,14 @@ def running_calls() -> list[RunningCall]:
 
 def _writes(verbs: Counter[str]) -> int:
     return verbs.total() - sum(verbs[verb] for verb in _READS)
+
+
+async def _list_group(driver: GroupDriver[Any], stored: Pool | None) -> GroupListing:
+    if not isinstance(driver, FixedGroupDriver):
+        return await driver.list_group()
+    ids = driver.provider_ids
+    driver.recall(recall(stored, ids, time.time()) if stored else {})
+    return replace(await driver.list_group(), fixed=True, reuses_ids=True, max_size=len(ids))
 
 
 class DriverRunner:
@@ -93,11 +105,12 @@ class DriverRunner:
             self._built_from = (kind, settings, self._context)
         return self._drivers[-1]
 
-    async def list(self) -> Listing:
+    async def list(self, stored: Pool | None = None) -> Listing:
+        """Without the `stored` pool, a fixed group leaves out the members that it cannot reach."""
         begun_at = time.time()
         async with self._call("list") as driver:
             if isinstance(driver, GroupDriver):
-                group = sanitize.group(await driver.list_group())
+                group = sanitize.group(await _list_group(driver, stored))
                 listing = Listing(begun_at, group.members, group)
             else:
                 machines = await cast(MachineDriver[Any], driver).list_machines()

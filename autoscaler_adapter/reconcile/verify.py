@@ -19,7 +19,7 @@ async def verify_pool(config: Config, store: Store, name: str, repair_as: str | 
             return f"{corruption.cause}; to repair the pool, put it back in the config"
         try:
             async with aclosing(DriverRunner(config, name)) as driver:
-                listing = await driver.list()
+                listing = await driver.list(store.pool(name))
             # This needs no lease, since the leader leaves a corrupt pool alone.
             with Claims(store, config.specs).for_pool(name) as owner:
                 decision = partial(repair, spec=config.specs[name], listing=listing, owner=owner)

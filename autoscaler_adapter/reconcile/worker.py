@@ -139,7 +139,7 @@ class PoolWorker:
     async def _list(self) -> None:
         await self._describer.before_listing()
         await self._store.turnstile.wait()
-        await self._sequence.list(self._driver.list)
+        await self._sequence.list(partial(self._driver.list, self._store.pool))
         self._listing = False
         if (listing := self._sequence.progress.listing) and listing.group:
             for warning in set(listing.group.warnings).difference(self._warned):

@@ -6,6 +6,7 @@ from contextlib import suppress
 import pytest
 
 from tests.support.control_plane import NODES, PODS, ApiError, ControlPlane
+from tests.support.rack import Rack
 from tests.support.scripted import ScriptedBackend
 from tests.support.shared import replica_conditions
 
@@ -226,3 +227,20 @@ def test_an_upgrade_a_new_token_a_reordered_config_and_a_lost_database_replace_n
 
     db.client.drop_database(db.name)
     nothing_is_replaced()
+
+
+def test_a_power_pools_repair_is_a_power_cycle_of_the_same_host(plane, make_adapter, tmp_path):
+    rack = Rack(tmp_path, ["spare", "hung"], shutdownTimeout="1s", restTime="3s")
+    rack.set("hung", "on")
+    rack.set("hung", "ignores-off")
+    plane.add_node("hung", "power://hung", ready=False)
+    adapter = make_adapter(
+        {"metal": {"driver": rack.driver, "replace": {"unreadyFor": "1s"}}},
+        kubernetes={"kubeconfig": str(plane.kubeconfig_for("default", "adapter"))},
+    )
+    adapter.until(lambda: "on" in rack.switched("hung") and "hung" not in plane.nodes(), 90)
+    plane.add_node("hung")  # as its kubelet does at boot
+    adapter.until(lambda: not adapter.db.pools.find_one()["facts"].get("replacing"), 60)
+    assert plane.nodes()["hung"]["spec"]["providerID"] == "power://hung"
+    assert (rack.switched("hung"), rack.switched("spare")) == (["off", "forceOff", "on"], [])
+    assert adapter.wait_running("metal", 1) == ["power://hung"]

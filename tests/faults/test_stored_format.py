@@ -131,7 +131,7 @@ LATEST = Stored(
     ),
     status=replace(
         STATUS,
-        group=replace(STATUS.group, surge_since=T + 13),
+        group=replace(STATUS.group, surge_since=T + 13, fixed=True),
         leaving=Leaving("i-leaving", T + 14, "terminating"),
         orphaned_tokens=(Token("def456", T + 18, deleted=True),),
         template=TEMPLATE,

@@ -58,6 +58,21 @@ class GroupListing:
     """Trouble that the backend reports of itself. It is shown as a condition."""
     warnings: Sequence[str] = ()
     """Settings of the backend that put nodes at risk, each with a hint."""
+    fixed: bool = False
+    """The adapter sets it for a `FixedGroupDriver`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Recalled:
+    """What the adapter has stored of one machine of a fixed group."""
+
+    state: State
+    """`CREATING` until it is up, `DELETING` once its removal has shown, or else `RUNNING`.
+    `STOPPED` is for one that has left the group in the last day."""
+    since: float
+    """In Unix time."""
+    restart: bool = False
+    """It was stopped to be replaced, so it should be the next one to start."""
 
 
 @dataclass(frozen=True, slots=True)

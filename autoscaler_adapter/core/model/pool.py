@@ -43,6 +43,7 @@ class Group:
     drifted_from: int | None = None
     lost_to_drift: int = 0  # missing members that a drift accounts for
     problem: str = ""
+    fixed: bool = False  # its machines are only switched on and off
 
 
 @dataclass(frozen=True, slots=True)

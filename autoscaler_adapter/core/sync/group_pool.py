@@ -35,6 +35,8 @@ class GroupObservation(Observation):
         renamed = machine.backend_name not in ("", listed.name)
         if super().is_another_machine(machine, listed) or (renamed and not machine.wanted):
             return True
+        if self.group.fixed:
+            return False  # its driver starts no machine that is still on record
         if not self.group.reuses_ids or machine.wanted or listed.state is State.DELETING:
             return False
         # A group that is over its size has launched nothing, so it has only forgotten our request.

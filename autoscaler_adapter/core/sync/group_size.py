@@ -22,10 +22,8 @@ def observe_size(builder: ChangeBuilder, spec: PoolSpec, listed: GroupListing, a
     group = _with_surge(pool, spec, group, listed, at, min(group.surge, max(0, held - listed.size)))
     write = group.pending
     shown = write if write and _shown(pool, write, listed, at) else None
-    # A removal that got no answer is planned anew, so that it cannot hold up other writes.
-    unanswered = write and write.machines and not write.accepted and not listed.reuses_ids
-    over = write and (write.expired(at) or (unanswered and at - write.tried_at >= spec.lost_after))
-    if write and not shown and over:
+    over = write and _given_up(write, listed, at, spec)
+    if write and not shown and over and not listed.fixed:
         _report_not_shown(builder, pool, write)
     if write is None or shown or over:
         unlisted = sum(m.wanted and not m.listed for m in pool.machines.unsettled)
@@ -36,6 +34,7 @@ def observe_size(builder: ChangeBuilder, spec: PoolSpec, listed: GroupListing, a
             group, pending=None, drifted_from=drifted_from if listed.size < needed else None
         )
     group = replace(group, size=listed.size, min=listed.min_size, max=listed.max_size)
+    group = replace(group, fixed=listed.fixed)
     group = replace(group, lost_to_drift=_lost_to_drift(pool, group), problem=listed.problem)
     if group != known:
         builder.note(f"the group's size is {listed.size}")
@@ -55,6 +54,20 @@ def unfilled(pool: Pool) -> list[Machine]:
 
 def present(listed: GroupListing) -> int:
     return sum(member.state is not State.DELETING for member in listed.members)
+
+
+def removes_once(listed: GroupListing) -> bool:
+    """Whether a repeated removal could hit the id's next holder."""
+    return listed.reuses_ids and not listed.fixed
+
+
+def _given_up(write: GroupWrite, listed: GroupListing, at: float, spec: PoolSpec) -> bool:
+    """Whether what the write has not done by now is planned anew, so that others can follow."""
+    ended = write.accepted or write.tried_at > write.at
+    if write.expired(at) or (listed.fixed and ended and at > write.tried_at):
+        return True
+    unanswered = bool(write.machines) and not write.accepted and not removes_once(listed)
+    return unanswered and at - write.tried_at >= spec.lost_after
 
 
 def _with_surge(

@@ -12,7 +12,12 @@ from autoscaler_adapter.core.model.listing import GroupListing, Listing, State
 from autoscaler_adapter.core.model.machine import Phase
 from autoscaler_adapter.core.model.pool import Change, Group, GroupWrite, Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
-from autoscaler_adapter.core.sync.group_size import awaiting_removal, present, unfilled
+from autoscaler_adapter.core.sync.group_size import (
+    awaiting_removal,
+    present,
+    removes_once,
+    unfilled,
+)
 
 _BATCH = 50  # members to remove in one write
 
@@ -40,8 +45,10 @@ def next_write(
         return replace(write, tried_at=now) if due else None
     alive = {m.provider_id for m in listed.members if m.state is not State.DELETING}
     to_remove = [machine for machine in awaiting_removal(pool) if machine.provider_id in alive]
-    batch = [m.name for m in to_remove if not m.error][: 1 if listed.reuses_ids else _BATCH]
     size = _next_size(pool, known, listed, len(to_remove))
+    unreachable = _unreachable(listed)
+    to_remove = [machine for machine in to_remove if machine.provider_id not in unreachable]
+    batch = [m.name for m in to_remove if not m.error][: 1 if removes_once(listed) else _BATCH]
     if may_resize and size != listed.size and not (batch and may_remove):
         return GroupWrite(now, listed.size, size, (), now)
     if to_remove and may_remove:
@@ -54,11 +61,28 @@ def next_write(
 def _next_size(pool: Pool, known: Group, listed: GroupListing, to_remove: int) -> int:
     highest = pool.desired_count + to_remove - known.surge
     given_up = sum(m.phase is Phase.FAILED and not m.listed for m in pool.machines.unsettled)
-    if listed.size < highest - given_up:
-        return max(listed.size, min(highest - given_up, listed.max_size))
+    lowest = highest - given_up - _awaiting_restart(pool, listed)
+    if listed.size < lowest:
+        return max(listed.size, min(lowest, listed.max_size))
     if listed.size > highest and listed.can_lower and not to_remove:
         return min(listed.size, max(highest, present(listed), listed.min_size))
     return listed.size
+
+
+def _unreachable(listed: GroupListing) -> set[str]:
+    """A removal of these would only time out, and hold up the group's other writes."""
+    members = listed.members if listed.fixed else ()
+    return {member.provider_id for member in members if member.state is State.UNKNOWN}
+
+
+def _awaiting_restart(pool: Pool, listed: GroupListing) -> int:
+    """In a fixed group, a successor is the old machine itself, once that has stopped."""
+    count = 0
+    for r in pool.status.replacing.active if listed.fixed else ():
+        old, new = pool.machines.by_name.get(r.machine), pool.machines.wanted(r.successor)
+        if old and new and not old.wanted and new.phase is Phase.REQUESTED:
+            count += old.provider_id not in _unreachable(listed)
+    return count
 
 
 def write_begun(pool: Pool, now: float, *, spec: PoolSpec, write: GroupWrite) -> Change | None:

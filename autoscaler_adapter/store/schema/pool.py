@@ -115,6 +115,7 @@ _GROUP = Record(
     drifted_from=Field("driftedFrom", INT, None),
     lost_to_drift=Field("shed", INT, 0),
     problem=Field("problem", TEXT, ""),
+    fixed=Field("fixed", BOOL, False),
 )
 _LEAVING = Record(
     Leaving, name=Field("name", TEXT), since=Field("since", TIME), state=Field("state", TEXT)

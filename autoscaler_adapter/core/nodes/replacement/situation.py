@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from autoscaler_adapter.core.model.listing import State
 from autoscaler_adapter.core.model.machine import Machine, Phase
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.model.replacement import Trigger, is_outdated
@@ -32,6 +33,13 @@ class View:
     cannot_drain: str = ""  # why pods cannot be listed
 
 
+def _policy_of(pool: Pool, spec: PoolSpec) -> ReplaceSpec:
+    """Without `replace`, no trigger is on, and the command has the default surge."""
+    policy, group = spec.replace or ReplaceSpec(), pool.status.group
+    # A fixed group's machine is its own successor, so it has to stop first.
+    return replace(policy, max_surge=0) if group and group.fixed else policy
+
+
 @dataclass(frozen=True)
 class Situation:
     pool: Pool
@@ -41,8 +49,7 @@ class Situation:
 
     @cached_property
     def policy(self) -> ReplaceSpec:
-        """Without `replace`, no trigger is on, and the command has the default surge."""
-        return self.spec.replace or ReplaceSpec()
+        return _policy_of(self.pool, self.spec)
 
     def node_of(self, machine: Machine) -> Node | None:
         """Its Node, if there is no doubt about that."""
@@ -126,6 +133,9 @@ class Situation:
             return "the pool's machines cannot be checked against the backend"
         if machine.missing_since is not None:
             return "the backend does not list it"
+        group = self.pool.status.group
+        if group and group.fixed and machine.odd_state.startswith(State.UNKNOWN):
+            return "it cannot be switched off while its state is unknown"
         if node is None:
             return ""
         if node.scale_down_disabled and not node.protected_by(self.view.cluster):

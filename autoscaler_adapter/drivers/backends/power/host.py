@@ -1,0 +1,180 @@
+"""One host: its last reading, and the switching that is under way. Times are monotonic."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable
+from contextlib import suppress
+from typing import TypeVar
+
+from autoscaler_adapter.drivers import DriverError, ErrorKind, Fault, Listed, Recalled, State
+from autoscaler_adapter.drivers.backends.power.settings import HostSettings, PowerSettings
+from autoscaler_adapter.drivers.backends.power.switch import Action, NoAnswerError, Power, Switch
+
+_T = TypeVar("_T")
+
+_STATES = {
+    Power.ON: State.RUNNING,
+    Power.POWERING_ON: State.CREATING,
+    Power.POWERING_OFF: State.DELETING,
+    Power.PAUSED: State.STOPPED,
+}
+_FORCE_AGAIN_AFTER = 60.0
+_NEVER = -math.inf
+
+
+class Host:
+    def __init__(self, own: HostSettings, settings: PowerSettings, switch: Switch) -> None:
+        self.name, self.provider_id = own.name, own.provider_id
+        self.reading: Power | Fault | None = None
+        self.restart = False
+        self.left_at = _NEVER
+        self._settings, self._switch = settings, switch
+        self._on_record = False
+        self._start_by: float | None = None  # set until it is seen on
+        self._force_at: float | None = None  # set until it is seen off
+        self._leaving_until = self._skipped_until = _NEVER
+        self._why_skipped = ""
+        self._silent = False
+        self._probe: asyncio.Task[None] | None = None
+
+    def recall(self, known: Recalled | None) -> None:
+        self._on_record = known is not None and known.state is not State.STOPPED
+        self.restart = known is not None and known.restart
+        if known is None:
+            return
+        since = time.monotonic() - max(0.0, time.time() - known.since)
+        if known.state is State.STOPPED:
+            self.left_at = since
+        elif self.reading is None:  # carry on where an earlier process or driver stopped
+            if known.state is State.CREATING:
+                self._start_by = since + self._settings.start_timeout
+            elif known.state is State.DELETING:
+                self._force_at = self._leaving_until = since + self._settings.shutdown_timeout
+
+    async def refresh(self) -> None:
+        """A controller that has timed out is asked in the background, until it answers again."""
+        if not self._silent:
+            await self._take_reading()
+        elif self._probe is None or self._probe.done():
+            self._probe = asyncio.create_task(self._try_controller())
+
+    async def close(self) -> None:
+        if self._probe:
+            self._probe.cancel()
+            await asyncio.wait([self._probe])
+
+    def listed(self) -> Listed | None:
+        """None if it is no member."""
+        reading, now = self.reading, time.monotonic()
+        if now < self._leaving_until:
+            state, word = State.DELETING, "shutting down"
+        elif self._start_by is not None and (reading is Power.OFF or now < self._start_by):
+            state, word = State.CREATING, ""
+        elif isinstance(reading, Power):
+            if reading is Power.OFF:
+                return None
+            # One that hangs in its shutdown must show as up, so that its removal is repeated.
+            stuck = reading is Power.POWERING_OFF and self._force_at is not None
+            state, word = State.RUNNING if stuck else _STATES[reading], reading.value
+        elif self._on_record or self._start_by is not None:
+            state, word = State.UNKNOWN, "no power state"
+        else:
+            return None
+        return Listed(self.name, state, self.provider_id, backend_state=word)
+
+    @property
+    def trouble(self) -> str:
+        if isinstance(self.reading, Fault):
+            return f"{self.name} has no power state: {self.reading.message}"
+        if time.monotonic() < self._skipped_until and self.reading is Power.OFF:
+            return f"{self.name} is skipped: {self._why_skipped}"
+        return ""
+
+    @property
+    def spare(self) -> bool:
+        """Whether it is off or on its way there, and so can be started now or soon."""
+        listed = self.listed()
+        return not self.trouble and (listed is None or listed.state is State.DELETING)
+
+    @property
+    def startable(self) -> bool:
+        """Not before its last record has gone, and its Node has had time to follow."""
+        rested = time.monotonic() >= self.left_at + self._settings.rest_time
+        return self.spare and self.reading is Power.OFF and rested and not self._on_record
+
+    async def start(self) -> Fault | None:
+        """Returns the fault if it is certainly not starting."""
+        sent = False
+        try:
+            if await self._read() is Power.OFF:
+                sent = True
+                await self._send(Action.ON, unless=(Power.ON, Power.POWERING_ON))
+        except DriverError as error:
+            if not (sent and isinstance(error, NoAnswerError)):
+                if error.fault.kind is not ErrorKind.BUSY:
+                    self._skip(error.fault.message)
+                return error.fault
+        self._start_by = time.monotonic() + self._settings.start_timeout
+        return None
+
+    async def stop(self) -> None:
+        if time.monotonic() < self._leaving_until:
+            return
+        self._start_by = None
+        if await self._read() is Power.OFF:
+            return
+        # The time runs from the first attempt, since a controller may refuse every graceful one.
+        if self._force_at is None or time.monotonic() < self._force_at:
+            until = self._force_at or time.monotonic() + self._settings.shutdown_timeout
+            self._force_at, action = until, Action.SHUT_DOWN
+        else:
+            until, action = time.monotonic() + _FORCE_AGAIN_AFTER, Action.FORCE_OFF
+        await self._send(action, unless=(Power.OFF,))
+        if self._force_at is not None:  # or else a listing has seen it off by now
+            self._leaving_until = until
+
+    async def _take_reading(self) -> None:
+        begun_at = time.monotonic()
+        try:
+            self.reading = await self._read()
+        except DriverError as error:
+            self.reading = error.fault
+            return
+        if self.reading is not Power.OFF:
+            self._start_by = None
+            return
+        self._force_at, self._leaving_until = None, _NEVER
+        if self._start_by is not None and begun_at >= self._start_by:
+            self._start_by = None
+            self._skip("it was still off after startTimeout")
+
+    async def _try_controller(self) -> None:
+        with suppress(DriverError):
+            await self._read()
+
+    async def _read(self) -> Power:
+        return await self._in_time(self._switch.read())
+
+    async def _send(self, action: Action, unless: tuple[Power, ...]) -> None:
+        """Controllers refuse a change to the state that the host is in already."""
+        try:
+            await self._in_time(self._switch.send(action))
+        except DriverError:
+            with suppress(DriverError):
+                if not self._silent and await self._read() in unless:
+                    return
+            raise
+
+    async def _in_time(self, request: Awaitable[_T]) -> _T:
+        limit = asyncio.timeout(self._settings.timeout)
+        try:
+            async with limit:
+                return await request
+        except TimeoutError:
+            raise NoAnswerError(f"no answer within {self._settings.timeout:g}s") from None
+        finally:
+            self._silent = limit.expired()
+
+    def _skip(self, why: str) -> None:
+        self._skipped_until, self._why_skipped = time.monotonic() + self._settings.skip_for, why

@@ -1,0 +1,137 @@
+"""Switching a host through its management controller.
+
+Each request has Basic authentication and a connection of its own. Controllers run out of the
+sessions that a killed client leaves behind, and some fail on long-lived connections.
+"""
+
+import ssl
+from functools import lru_cache
+from typing import Any
+
+import httpx2
+from pydantic import BaseModel, Field, ValidationError
+
+from autoscaler_adapter.drivers import DriverError, ErrorKind, register_secret
+from autoscaler_adapter.drivers.backends.power.settings import RedfishSettings
+from autoscaler_adapter.drivers.backends.power.switch import Action, NoAnswerError, Power
+
+# The first that the system allows is sent. Never PushPowerButton, which a repeat would undo.
+_RESET_TYPES = {
+    Action.ON: ("On", "ForceOn"),
+    Action.SHUT_DOWN: ("GracefulShutdown", "ForceOff"),
+    Action.FORCE_OFF: ("ForceOff", "GracefulShutdown"),
+}
+_BUSY = (409, 429, 503)
+_NOT_READY = ("SYS518", "InvalidOperationForSystemState")  # from Dell and from HPE
+_GATEWAY_FAILED = (502, 504)
+_HEADERS = {"Accept": "application/json", "OData-Version": "4.0", "Connection": "close"}
+
+
+class _Reset(BaseModel):
+    target: str = ""
+    allowed: list[str] | None = Field(default=None, alias="ResetType@Redfish.AllowableValues")
+
+
+class _Actions(BaseModel):
+    reset: _Reset = Field(default_factory=_Reset, alias="#ComputerSystem.Reset")
+
+
+class _System(BaseModel):
+    power: Power = Field(alias="PowerState")
+    actions: _Actions = Field(default_factory=_Actions, alias="Actions")
+
+
+class Redfish:
+    def __init__(self, settings: RedfishSettings) -> None:
+        self._settings = settings
+        self._reset = _Reset()
+        register_secret(settings.password)
+
+    async def read(self) -> Power:
+        response = await self._request("GET", self._settings.url)
+        try:
+            system = _System.model_validate_json(response.content)
+        except ValidationError:
+            raise DriverError(ErrorKind.INVALID, "the answer has no known PowerState") from None
+        self._reset = system.actions.reset
+        return system.power
+
+    async def send(self, action: Action) -> None:
+        target, allowed, wanted = self._reset.target, self._reset.allowed, _RESET_TYPES[action]
+        kind = next((kind for kind in wanted if not allowed or kind in allowed), None)
+        if not target or not kind:
+            raise DriverError(ErrorKind.INVALID, f"the system offers no reset of type {wanted[0]}")
+        await self._request("POST", target, json={"ResetType": kind})
+
+    async def _request(self, method: str, link: str, **content: Any) -> httpx2.Response:
+        settings = self._settings
+        client = httpx2.AsyncClient(
+            auth=(settings.username, settings.password) if settings.username else None,
+            headers=_HEADERS,
+            verify=self._tls(),
+            trust_env=False,
+            timeout=None,  # the caller has one for the whole request
+            follow_redirects=method == "GET",  # a redirected POST may turn into a GET
+        )
+        try:
+            async with client:
+                # The password goes to the configured address, whatever address a link has.
+                system = httpx2.URL(settings.url)
+                url = system.copy_with(raw_path=system.join(link).raw_path)
+                response = await client.request(method, url, **content)
+        except (httpx2.ConnectError, httpx2.InvalidURL) as error:
+            hint = "set caFile" if "CERTIFICATE_VERIFY_FAILED" in str(error) else ""
+            raise DriverError(ErrorKind.TRANSIENT, f"cannot connect ({error})", hint) from None
+        except (httpx2.HTTPError, OSError) as error:
+            raise NoAnswerError(f"no answer ({error!r})") from None
+        if not response.is_success:
+            raise _refusal(response)
+        return response
+
+    def _tls(self) -> ssl.SSLContext:
+        path = self._settings.ca_file
+        try:
+            authority = path.read_text("utf-8-sig") if path else None
+            return _tls_context(authority, verify=not self._settings.insecure_skip_verify)
+        except (OSError, ValueError, TypeError) as error:
+            cause, hint = f"cannot use {path} ({error})", "give caFile a certificate in PEM"
+            raise DriverError(ErrorKind.INVALID, cause, hint) from None
+
+
+@lru_cache(maxsize=1000)
+def _tls_context(authority: str | None, *, verify: bool) -> ssl.SSLContext:
+    """Loading certificates takes longer than a request."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if not verify:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    elif authority is None:
+        context.load_default_certs()
+    else:
+        context.load_verify_locations(cadata=authority)
+    return context
+
+
+def _refusal(response: httpx2.Response) -> DriverError:
+    status = response.status_code
+    cause = f"HTTP {status} ({_message(response)})"
+    if status in (401, 403):
+        return DriverError(ErrorKind.AUTH, cause, "check username, password and their rights")
+    if status in _BUSY or any(code in response.text for code in _NOT_READY):
+        return DriverError(ErrorKind.BUSY, cause)
+    if status in _GATEWAY_FAILED:
+        return NoAnswerError(cause)
+    kind = ErrorKind.TRANSIENT if response.is_server_error else ErrorKind.INVALID
+    return DriverError(kind, cause, "check the url" if status == 404 else "")
+
+
+def _message(response: httpx2.Response) -> str:
+    try:
+        body = response.json()
+    except ValueError:
+        body = None
+    match body:
+        case {"error": {"@Message.ExtendedInfo": [{"Message": str(text)}, *_]}}:
+            return text
+        case {"error": {"message": str(text)}}:
+            return text
+    return response.reason_phrase
