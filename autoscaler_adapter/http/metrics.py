@@ -118,6 +118,8 @@ class Metrics:
 
 def _count_starts(before: Pool, after: Pool) -> None:
     """Of the machines that we asked for, those that have started or failed."""
+    if before.machines.checksums == after.machines.checksums:  # so no phase has changed
+        return
     for was in before.machines.unsettled:
         machine = after.machines.by_name.get(was.name)
         if machine is None or machine.phase is was.phase or machine.adopted or was.exists:

@@ -12,8 +12,11 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from tests.benchmarks import goals
+from tests.benchmarks.in_cluster import in_cluster
+from tests.benchmarks.libvirt import libvirt
 from tests.benchmarks.many_pools import many_pools
 from tests.benchmarks.real_loop import real_loop
+from tests.benchmarks.scale_up import scale_up
 from tests.support.mongo import ReplicaSet
 
 BENCHMARKS = (
@@ -21,8 +24,11 @@ BENCHMARKS = (
     goals.increases,
     goals.deletes,
     many_pools,
+    scale_up,
+    libvirt,
     goals.stalls,
     goals.idle,
+    in_cluster,
     goals.ten_times,
     real_loop,
 )
@@ -58,7 +64,8 @@ def run(benchmark, mongo):
         return met, f"{name} was skipped: it {skipped}"
     except (Exception, pytest.fail.Exception):
         line(f"`{name}`", "", "", "", "**failed**")
-        return False, f"{name} failed:\n{traceback.format_exc()}"
+        traceback.print_exc()
+        return False, f"{name} failed"
     return met, f"{name} took {time.monotonic() - started:.0f} s"
 
 

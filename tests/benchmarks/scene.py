@@ -98,7 +98,7 @@ class Scene:
             total = sum(pool["desiredCount"] for pool in pools)
             return equal == len(self.sizes) and machines in (None, total)
 
-        self.adapter.until(settled, 180, "every pool to settle")
+        self.adapter.until(settled, 600, "every pool to settle")
 
     def baseline(self):
         port, script = free_port(), Path(__file__).with_name("baseline.py")

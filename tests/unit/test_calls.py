@@ -165,3 +165,16 @@ def test_no_more_calls_start_than_there_are_slots():
     story = Story(max=25)
     story.increase(25)
     assert (len(story.begin()), len(story.begin())) == (10, 0)
+
+
+def test_a_large_pool_is_listed_less_often_only_while_its_calls_go_on():
+    existing = [f"old-{n}" for n in range(1998)]
+    story = Story(*existing, max=2000)
+    story.increase(2)
+    first, second = story.begin()
+    story.lists(*existing)
+    listed_at = story.monotonic
+    story.end(first)
+    assert story.sequence.listing_due_at() == pytest.approx(listed_at + 1)
+    story.end(second)
+    assert story.sequence.listing_due_at() == pytest.approx(listed_at + 0.25)

@@ -59,9 +59,11 @@ def _replacing(pool: Pool, spec: PoolSpec, now: float) -> bool:
 
 def missing_in_bulk(pool: Pool) -> Sequence[Machine]:
     """The missing machines, if they are more than two and more than half of the pool."""
-    wanted = [machine for machine in pool.machines.unsettled if machine.wanted]
-    missing = [machine for machine in wanted if machine.missing_since is not None]
-    ever_listed = pool.desired_count - sum(not machine.listed for machine in wanted)
+    missing = [m for m in pool.machines.troubled if m.wanted and m.missing_since is not None]
+    if not missing:
+        return ()
+    unlisted = sum(m.wanted and not m.listed for m in pool.machines.unsettled)
+    ever_listed = pool.desired_count - unlisted
     unexplained = len(missing) - (pool.status.group.lost_to_drift if pool.status.group else 0)
     return missing if unexplained > max(2, ever_listed / 2) else ()
 
@@ -124,8 +126,9 @@ def _of_backend(pool: Pool, spec: PoolSpec, now: float) -> Iterator[Condition]:
 def _of_waits(pool: Pool, spec: PoolSpec, now: float) -> Iterator[Condition]:
     """Machines with an error, and those that are past their timeout for any reason."""
     failing: dict[Type, list[tuple[Machine, str]]] = {}
-    for machine in pool.machines.unsettled:
-        waiting = machine.phase is not Phase.RUNNING or machine.created_at is None
+    late = pool.machines.may_be_overdue(spec.timeouts, now)
+    for machine in pool.machines.unsettled if late else pool.machines.troubled:
+        waiting = machine.waiting_since is not None
         overdue = waiting and now >= machine.deadline(spec.timeouts) and not pool.paused(spec)
         kind = Type.CREATE_FAILING if machine.wanted else Type.DELETE_FAILING
         if machine.error:
@@ -152,7 +155,7 @@ def _of_waits(pool: Pool, spec: PoolSpec, now: float) -> Iterator[Condition]:
 
 
 def _of_machines(pool: Pool, spec: PoolSpec, now: float) -> Iterator[Condition]:
-    wanted = [machine for machine in pool.machines.unsettled if machine.wanted]
+    wanted = [machine for machine in pool.machines.troubled if machine.wanted]
     odd = [f"{m.name} is {m.odd_state}" for m in wanted if m.odd_state]
     if pool.paused(spec):  # in any other pool, a missing machine is soon replaced
         odd += [f"{m.name} is missing" for m in wanted if m.missing_since is not None]

@@ -1,14 +1,16 @@
 """A pool's machines and its tombstones, indexed so that a small change is cheap."""
 
+import math
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from autoscaler_adapter.core.model.checksum import Checksums, checksum, fingerprint
 from autoscaler_adapter.core.model.machine import Machine, Tombstone
 from autoscaler_adapter.core.model.names import by_node_key, derives, node_keys
+from autoscaler_adapter.core.model.spec import Timeouts
 
 REMEMBERED_FOR = 24 * 3600.0
 
@@ -42,19 +44,31 @@ def _reindexed(
     added = {k: record for record in new if (k := key(record))}
     if not removed and not added:
         return index
-    result = {**index, **added}
+    # `copy` clones the table. Any other way inserts each entry anew, once one has been deleted.
+    result = cast(dict[str, _Record], index).copy()
+    result.update(added)
     for k in removed:
         if k not in added:
             del result[k]
     return result
 
 
+def _waits(machines: Iterable[Machine]) -> dict[str, float]:
+    return {m.name: since for m in machines if (since := m.waiting_since) is not None}
+
+
 @dataclass(frozen=True, eq=False)
 class MachineIndex:
+    """Each create ends in a write, so what a write asks of it must not scan a whole scale-up."""
+
     by_name: Mapping[str, Machine] = field(default_factory=dict)
     by_provider_id: Mapping[str, Machine] = field(default_factory=dict)
     by_backend_name: Mapping[str, Machine] = field(default_factory=dict)
     _unsettled: Mapping[str, Machine] = field(default_factory=dict)
+    _troubled: Mapping[str, Machine] = field(default_factory=dict)
+    _to_create: Mapping[str, Machine] = field(default_factory=dict)
+    _to_delete: Mapping[str, Machine] = field(default_factory=dict)
+    _waiting_since: float = math.inf  # the earliest of any machine
     _wanted: _Names = _Names()
     _existing: _Names = _Names()
     _fingerprints: int = 0
@@ -69,6 +83,22 @@ class MachineIndex:
     def unsettled(self) -> Iterable[Machine]:
         """The machines with something to do or to report: most decisions look at no others."""
         return self._unsettled.values()
+
+    @property
+    def troubled(self) -> Iterable[Machine]:
+        return self._troubled.values()
+
+    @property
+    def to_create(self) -> Iterable[Machine]:
+        return self._to_create.values()
+
+    @property
+    def to_delete(self) -> Iterable[Machine]:
+        return self._to_delete.values()
+
+    def may_be_overdue(self, timeouts: Timeouts, now: float) -> bool:
+        """False only if no machine is past its deadline."""
+        return now >= self._waiting_since + min(timeouts.create, timeouts.delete)
 
     @property
     def desired_count(self) -> int:
@@ -102,11 +132,19 @@ class MachineIndex:
         fingerprints = self._fingerprints
         for machine in (*old, *put):
             fingerprints ^= fingerprint(machine)
+        unsettled = _reindexed(self._unsettled, lambda m: "" if m.settled else m.name, old, put)
+        waiting_since = self._waiting_since
+        if _waits(old) != _waits(put):
+            waiting_since = min(_waits(unsettled.values()).values(), default=math.inf)
         return MachineIndex(
             _reindexed(self.by_name, lambda m: m.name, old, put),
             _reindexed(self.by_provider_id, lambda m: m.provider_id, old, put),
             _reindexed(self.by_backend_name, lambda m: m.backend_name, old, put),
-            _reindexed(self._unsettled, lambda m: "" if m.settled else m.name, old, put),
+            unsettled,
+            _reindexed(self._troubled, lambda m: m.name if m.troubled else "", old, put),
+            _reindexed(self._to_create, lambda m: m.name if m.needs_create else "", old, put),
+            _reindexed(self._to_delete, lambda m: m.name if m.needs_delete else "", old, put),
+            waiting_since,
             self._wanted.changed(
                 {m.name for m in old if m.wanted}, {m.name for m in put if m.wanted}
             ),

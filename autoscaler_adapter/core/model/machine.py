@@ -95,13 +95,29 @@ class Machine:
     @property
     def settled(self) -> bool:
         """Whether it runs, with nothing left to do or to report."""
-        return (
-            self.phase is Phase.RUNNING
-            and self.created_at is not None
-            and self.missing_since is None
-            and not (self.error or self.odd_state or self.sighting or self.unregistered)
-            and not self.tokens
-        )
+        return self.waiting_since is None and not self.troubled and not self.tokens
+
+    @property
+    def troubled(self) -> bool:
+        """Whether there is something to report, other than that it is overdue."""
+        noted = self.error or self.odd_state or self.sighting or self.unregistered
+        return bool(noted) or self.missing_since is not None
+
+    @property
+    def waiting_since(self) -> float | None:
+        """When its request or its deletion began. None once it runs."""
+        if self.phase is Phase.RUNNING and self.created_at is not None:
+            return None
+        return self.recorded_at if self.wanted else self.since
+
+    @property
+    def needs_create(self) -> bool:
+        ended = self.phase in (Phase.FAILED, Phase.DELETING) or self.missing_since is not None
+        return self.created_at is None and not ended
+
+    @property
+    def needs_delete(self) -> bool:
+        return self.phase is Phase.DELETING and self.deleted_at is None
 
     @property
     def may_hold_pods(self) -> bool:

@@ -14,10 +14,12 @@ _OUTLIVED_DELETE = Fault(ErrorKind.TRANSIENT, "its delete succeeds, but the back
 
 
 def unchanged(machine: Machine, listed: Listed) -> bool:
-    """The common case, which must be cheap: it still runs, and nothing about it differs."""
+    """The common case, which must be cheap: it still runs or boots, and nothing differs."""
     return (
-        listed.state is State.RUNNING
-        and machine.phase is Phase.RUNNING
+        (
+            (listed.state is State.RUNNING and machine.phase is Phase.RUNNING)
+            or (listed.state is State.CREATING and machine.phase is Phase.CREATING)
+        )
         and machine.provider_id == listed.provider_id
         and machine.incarnation == listed.incarnation
         and machine.outdated == listed.outdated

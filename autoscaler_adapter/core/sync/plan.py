@@ -19,6 +19,7 @@ from autoscaler_adapter.core.sync.timeouts import next_deadline
 from autoscaler_adapter.util.backoff import BACKEND_CALL, NO_RETRY, Backoff, Retry
 
 _LISTING_GAP = 0.25
+_MACHINES_PER_GAP = 500
 _GRID_STEPS = 10
 # A size is written against the size just read, since others may be changing it too.
 _FRESH_FOR = 1.0
@@ -134,6 +135,9 @@ def listing_due_at(
         # On a grid, so that idle pools wake the process together and not one by one.
         step = interval / _GRID_STEPS
         return round(progress.listed_at / step) * step + interval
+    if progress.busy and not listing.group:
+        # A listing costs as much as the pool is large, and a long run of calls would have many.
+        gap = max(gap, _LISTING_GAP * len(pool.machines) / _MACHINES_PER_GAP)
     return progress.listed_at + min(gap, interval)
 
 
@@ -189,10 +193,10 @@ def _waiting_for(verb: Verb, pool: Pool, progress: Progress, now: float) -> Iter
     tried = []
     # With maxSurge 0, the backend may have no room for a successor until the old machine is gone.
     held = {r.successor for r in pool.status.replacing.active if r.drains_first and r.machine}
-    for machine in pool.machines.unsettled:
+    for machine in pool.machines.to_create if verb is Verb.CREATE else pool.machines.to_delete:
         if machine.wanted and machine.name in held:
             continue
-        if _needs(machine) is verb and progress.allows(verb, machine.name, now):
+        if progress.allows(verb, machine.name, now):
             if (verb, machine.name) in progress.retries:
                 tried.append(machine)
             else:
@@ -203,15 +207,11 @@ def _waiting_for(verb: Verb, pool: Pool, progress: Progress, now: float) -> Iter
 def awaiting_create(pool: Pool, name: str) -> Machine | None:
     """That machine, if it still needs a create."""
     machine = pool.machines.by_name.get(name)
-    return machine if machine and not pool.corruption and _needs(machine) is Verb.CREATE else None
+    return machine if machine and not pool.corruption and machine.needs_create else None
 
 
 def _needs(machine: Machine) -> Verb | None:
-    if machine.phase is Phase.DELETING:
-        return Verb.DELETE if machine.deleted_at is None else None
-    if machine.phase is Phase.FAILED or machine.missing_since is not None:
-        return None
-    return Verb.CREATE if machine.created_at is None else None
+    return Verb.DELETE if machine.needs_delete else Verb.CREATE if machine.needs_create else None
 
 
 def call_begun(pool: Pool, now: float, *, spec: PoolSpec, call: Call) -> Change | None:

@@ -24,7 +24,7 @@ def review(
     if pool.corruption or not pool.status.listed:
         return None
     builder = ChangeBuilder(pool, now)
-    for machine in pool.machines.unsettled:
+    for machine in pool.machines.troubled:
         if machine.sighting and now - machine.sighting.at >= SIGHTING_LASTS:
             builder.put(replace(machine, sighting=None), "its Node is no longer seen")
     if not pool.paused(spec):
