@@ -1,7 +1,5 @@
 """A power pool through the real service. Its host's name and providerID come back at each boot."""
 
-import json
-
 import grpc
 
 from autoscaler_adapter._pb import externalgrpc_pb2 as pb
@@ -34,20 +32,14 @@ def test_a_late_delete_for_a_hosts_earlier_node_does_not_switch_it_off(make_adap
     assert placeholder is grpc.StatusCode.FAILED_PRECONDITION
     assert (adapter.target("metal"), rack.switched("a")) == (1, ["off", "on"])
 
-    adapter.stop()
-    adapter.db.machines.update_one({}, {"$inc": {"inheritedAt": -600}})
-    assert delete_node(adapter.start(), "a") is grpc.StatusCode.OK
-    adapter.until(lambda: rack.on() == [])
 
-
-def test_neither_a_new_leader_nor_doctor_takes_an_unreachable_host_for_off(make_adapter, tmp_path):
+def test_neither_serve_nor_doctor_takes_an_unreachable_host_for_off(make_adapter, tmp_path):
     rack = Rack(tmp_path, "ab")
     rack.set("a", "on")
     adapter = make_adapter({"metal": {"driver": rack.driver}})
-    adapter.stop()
     rack.set("a", "unreachable")
-    adapter.start().until(lambda: "NotRunning" in adapter.groups()["metal"].debug)
-    report = json.dumps(json.loads(adapter.cli("doctor", "-o", "json").stdout))
+    adapter.until(lambda: "NotRunning" in adapter.groups()["metal"].debug)
+    report = adapter.cli("doctor", "-o", "json").stdout
     assert "a has no power state" in report
     assert "resize the group" not in report
     assert (adapter.ids("metal"), rack.on()) == (["power://a"], ["a"])

@@ -103,6 +103,19 @@ def test_a_host_rests_after_it_went_off_also_across_a_restart(pool):
     assert (rack.switched("a"), trial.machines(Phase.FAILED)) == (["off"], [])
 
 
+def test_a_host_that_came_back_can_be_deleted_once_its_quarantine_is_over(pool, monkeypatch):
+    rack, trial = pool("a", on="a")
+    trial.delete(member(trial, "a"))
+    trial.increase(1)
+    trial.settle()
+    with pytest.raises(RefusedError, match="less than 10 minutes ago"):
+        trial.delete(member(trial, "a"))
+    monkeypatch.setattr("autoscaler_adapter.core.requests.identity.ID_QUARANTINE", 0)
+    trial.delete(member(trial, "a"))
+    trial.settle()
+    assert rack.switched("a") == ["off", "on", "off"]
+
+
 def test_a_shutdown_gets_its_time_also_across_a_restart_and_holds_up_no_other_host(pool):
     rack, trial = pool(on="ab", shutdownTimeout="1h")
     rack.set("a", "ignores-off")

@@ -23,7 +23,8 @@ def observe_size(builder: ChangeBuilder, spec: PoolSpec, listed: GroupListing, a
     write = group.pending
     shown = write if write and _shown(pool, write, listed, at) else None
     over = write and _given_up(write, listed, at, spec)
-    if write and not shown and over and not listed.fixed:
+    # A fixed group may start too few, and gives the cause when it is asked for the rest.
+    if write and not shown and over and (write.machines or not listed.fixed):
         _report_not_shown(builder, pool, write)
     if write is None or shown or over:
         unlisted = sum(m.wanted and not m.listed for m in pool.machines.unsettled)
