@@ -148,6 +148,7 @@ class Inspection:
 
         with self._attempt("kubernetes", "the adapter's rights"), explained("review its rights"):
             self.denied_for_replacing = await denied(rbac.FOR_REPLACING)
+            self._report.add(rbac.of_denied_events(await denied(rbac.FOR_EVENTS)))
             if self._joins:
                 self._report.add(rbac.of_denied_joining(await denied(rbac.FOR_JOINING)))
 

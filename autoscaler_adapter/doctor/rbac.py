@@ -49,6 +49,7 @@ FOR_REPLACING = (
     Permission("list", "", "pods"),
     Permission("create", "", "pods", "eviction"),
 )
+FOR_EVENTS = (Permission("create", "", "events", namespace="default"),)
 
 
 def needed(pod: Autoscaler) -> Iterator[Permission]:
@@ -117,6 +118,16 @@ def of_denied_replacing(denied: Sequence[Permission]) -> Iterator[Finding]:
             f"a replacement drains a Node, but the adapter may not: {_listed(denied)}",
             "grant that in a ClusterRole; the chart does so when a pool in its values has "
             "replace, or with adapter.allowEvictions",
+        )
+
+
+def of_denied_events(denied: Sequence[Permission]) -> Iterator[Finding]:
+    if denied:
+        yield Check.ADAPTER_FORBIDDEN.found(
+            "kubernetes",
+            f"the adapter may not: {_listed(denied)}",
+            "grant that, and `kubectl get events` will show conditions, joins and replacements",
+            Severity.NOTE,
         )
 
 

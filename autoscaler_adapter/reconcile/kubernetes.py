@@ -5,7 +5,7 @@ Importing it loads lightkube.
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import cast
 
@@ -18,6 +18,8 @@ from autoscaler_adapter.kube.nodes import Nodes
 from autoscaler_adapter.kube.tokens import open_tokens
 from autoscaler_adapter.reconcile.certificates import CertificateController
 from autoscaler_adapter.reconcile.controller import Controller, Round
+from autoscaler_adapter.reconcile.event_sender import EventSender
+from autoscaler_adapter.reconcile.events import EventController
 from autoscaler_adapter.reconcile.joining import Joiner
 from autoscaler_adapter.reconcile.learning import LearningController
 from autoscaler_adapter.reconcile.nodes import NodeController
@@ -50,7 +52,7 @@ class KubernetesLoop:
         self._access, self._store, self._specs, self._show = access, store, specs, show
         self._tokens_in_flight: set[str] = set()
         self._controllers: list[Controller] = [
-            # These two go first. They race the autoscaler, which may buy a needless machine.
+            # These two go early. They race the autoscaler, which may buy a needless machine.
             NodeController(),
             LearningController(),
             RegistrationController(),
@@ -62,10 +64,16 @@ class KubernetesLoop:
         self._woken = asyncio.Event()
         self._outages = 0
         self._shown: list[Condition] = []
-        store.on_change(lambda _: self.wake())
+        self._events: EventController | None = None
+        store.on_change(self._pool_changed)
 
     def wake(self) -> None:
         self._woken.set()
+
+    def _pool_changed(self, name: str) -> None:
+        self.wake()
+        if self._events:
+            self._events.pool_changed(name)
 
     def joiner(self, pool: PoolStore) -> Joiner:
         """It connects for each token, so a create never waits for this loop to reconnect."""
@@ -74,33 +82,44 @@ class KubernetesLoop:
 
     async def run(self, lease: Lease) -> None:
         """Until cancelled. Whatever goes wrong here stops nothing else."""
+        sender = EventSender(self._cluster, self._access, lease)
+        self._events = events = EventController(self._store, self._specs, sender)
         try:
-            while lease.remaining:
-                try:
-                    # Connect again after each failure, since the kubeconfig may have changed.
-                    async with connect(self._access) as kube, asyncio.TaskGroup() as tasks:
-                        nodes = Nodes(kube, self.wake)
-                        tasks.create_task(nodes.follow())
-                        tasks.create_task(self._rounds(kube, nodes, lease))
-                except* KubeError as errors:
-                    self._report(cast(KubeError, errors.exceptions[0]))
-                except* LeaseLostError:
-                    pass
-                except* Exception:
-                    log.exception("the Node controller crashed, and will be restarted")
-                    self._report(_CRASHED)
-                self._outages += 1
-                await asyncio.sleep(_RECONNECT.delay(self._outages))
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(events.run())
+                # It goes first, so that it knows the Nodes before a replacement can begin.
+                tasks.create_task(self._stay_connected([events, *self._controllers], lease))
         finally:
-            self._shown = []
+            self._events, self._shown = None, []
+            self._crashed.clear()
             self._show(())
 
-    async def _rounds(self, kube: Kube, nodes: Nodes, lease: Lease) -> None:
+    async def _stay_connected(self, controllers: Sequence[Controller], lease: Lease) -> None:
+        while lease.remaining:
+            try:
+                # Connect again after each failure, since the kubeconfig may have changed.
+                async with connect(self._access) as kube, asyncio.TaskGroup() as tasks:
+                    nodes = Nodes(kube, self.wake)
+                    tasks.create_task(nodes.follow())
+                    tasks.create_task(self._rounds(controllers, kube, nodes, lease))
+            except* KubeError as errors:
+                self._report(cast(KubeError, errors.exceptions[0]))
+            except* LeaseLostError:
+                pass
+            except* Exception:
+                log.exception("the Node controller crashed, and will be restarted")
+                self._report(_CRASHED)
+            self._outages += 1
+            await asyncio.sleep(_RECONNECT.delay(self._outages))
+
+    async def _rounds(
+        self, controllers: Sequence[Controller], kube: Kube, nodes: Nodes, lease: Lease
+    ) -> None:
         while True:
             began, due_at = time.thread_time(), time.monotonic() + _IDLE_ROUND
             if nodes.current:
                 errors: list[AdapterError | None] = []
-                for controller in self._controllers:
+                for controller in controllers:
                     context = Round(self._store, self._specs(), kube, nodes, lease)
                     if await self._survives(controller, context):
                         errors.append(controller.error)

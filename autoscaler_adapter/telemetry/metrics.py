@@ -37,6 +37,7 @@ RPC_ERRORS = _counter("rpc_errors", "Calls that were not answered with OK.", ["m
 DRIVER_ERRORS = _counter("driver_errors", "Backend calls that failed.", ["pool", "verb", "kind"])
 START_FAILURES = _counter("machine_failures", "Machines that never came up.", ["pool", "kind"])
 REPLACED = _counter("machines_replaced", "Machines drained and deleted.", ["pool", "trigger"])
+EVENTS = _counter("kubernetes_events", "Events, by what became of them.", ["outcome"])
 LOG_LINES_DROPPED = _counter("log_lines_dropped", "Lines that were lost, as nobody read the log.")
 
 

@@ -116,7 +116,7 @@ def cluster(tmp_path_factory):
         cluster.request("POST", f"{CORE}/serviceaccounts", {"metadata": {"name": "adapter"}})
         cluster.request("POST", f"{CORE}/configmaps", {"metadata": {"name": STATUS}})
         reviews = rule("authorization.k8s.io", "subjectaccessreviews", "create")
-        grant(cluster, "adapter", rule("", "nodes", READ), reviews)
+        grant(cluster, "adapter", rule("", "nodes", READ), rule("", "events", "create"), reviews)
         own = rule("", "pods", "list"), rule("", "configmaps", "get", STATUS)
         grant(cluster, "adapter", *own, namespace=HOME)
         grant_autoscaler(cluster)

@@ -34,6 +34,9 @@ async def test_a_controller_that_crashes_is_shown_logged_once_and_stops_no_other
     log = SimpleNamespace(exception=lambda event, **_: logged.append(event))
     log.warning = log.info = lambda *_, **__: None
     monkeypatch.setattr(kubernetes, "log", log)
+    events = Counting(crashes=0)
+    events.run = asyncio.Event().wait
+    monkeypatch.setattr(kubernetes, "EventController", lambda *_: events)
     loop = kubernetes.KubernetesLoop("prod", None, SimpleNamespace(on_change=id), dict, show)
     buggy, healthy = loop._controllers = [Counting(crashes=3), Counting(crashes=0)]
 
