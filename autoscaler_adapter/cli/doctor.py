@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from autoscaler_adapter.cli import options
+from autoscaler_adapter.cli.json_output import calls_json
 from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, Output, seconds
 from autoscaler_adapter.cli.output import Part, indented, plain, show, show_json, table, text
-from autoscaler_adapter.cli.status import calls_json, calls_table
+from autoscaler_adapter.cli.status_text import calls_table
 from autoscaler_adapter.core.model.conditions import Severity
 from autoscaler_adapter.doctor.findings import Report
 from autoscaler_adapter.util.text import counted

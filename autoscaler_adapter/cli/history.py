@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from autoscaler_adapter.cli import options
+from autoscaler_adapter.cli.json_output import entry_json
 from autoscaler_adapter.cli.options import DEFAULT_CONFIG, ConfigFile, Format, Output, seconds
 from autoscaler_adapter.cli.output import (
     Part,
@@ -19,9 +20,7 @@ from autoscaler_adapter.cli.output import (
     table,
     tell,
     text,
-    timestamp,
 )
-from autoscaler_adapter.core.model.checksum import Checksums
 from autoscaler_adapter.core.model.history import Entry, Outcome
 from autoscaler_adapter.util.text import clip
 
@@ -66,32 +65,6 @@ async def history(
         show(*_as_text(entries))
         if len(entries) == limit:
             tell(f"These are the latest {limit} entries; --since goes further back.")
-
-
-def totals_json(totals: Checksums) -> dict[str, object]:
-    return {
-        "desiredCount": totals.desired_count,
-        "dsChecksum": totals.ds_checksum,
-        "csChecksum": totals.cs_checksum,
-    }
-
-
-def entry_json(entry: Entry) -> object:
-    return {
-        "at": timestamp(entry.at),
-        "pool": entry.pool,
-        "actor": entry.actor,
-        "action": entry.action,
-        "outcome": entry.outcome,
-        "detail": entry.detail,
-        "repeats": entry.repeats,
-        "before": totals_json(entry.before),
-        "after": totals_json(entry.after),
-        "machines": [
-            {"name": m.name, "providerID": m.provider_id or None, "phase": m.phase}
-            for m in entry.machines
-        ],
-    }
 
 
 def _as_text(entries: Sequence[Entry]) -> Iterator[Part]:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autoscaler_adapter.cli.history import entry_json
+from autoscaler_adapter.cli.json_output import entry_json
 from autoscaler_adapter.cli.options import Format, UsageError, on_event_loop
 from autoscaler_adapter.cli.output import plain, show, show_json, tell, text
 from autoscaler_adapter.cli.wait import Goal, wait_for

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from autoscaler_adapter.cli import options
-from autoscaler_adapter.cli.history import totals_json
+from autoscaler_adapter.cli.json_output import totals_json
 from autoscaler_adapter.cli.options import DEFAULT_CONFIG, PROGRAM, ConfigFile, Format, Output
 from autoscaler_adapter.cli.output import plain, show, show_json, table, tell, text
 from autoscaler_adapter.core.model.pool import Pool

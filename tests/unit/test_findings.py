@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from autoscaler_adapter.cli import status as status_command
+from autoscaler_adapter.cli.json_output import status_json
 from autoscaler_adapter.cli.output import show
+from autoscaler_adapter.cli.status_text import status_text
 from autoscaler_adapter.core.model.conditions import ConditionType
 from autoscaler_adapter.core.model.errors import ErrorKind, Fault
 from autoscaler_adapter.core.model.listing import GroupListing, Listed, Listing, State
@@ -343,9 +344,9 @@ def test_a_full_pool_names_the_source_of_its_bound(lowest, highest, group_max, s
 def test_status_marks_a_bound_that_comes_from_the_group(capsys):
     listing = Listing(NOW, MEMBERS, GroupListing(members=MEMBERS, size=2, max_size=3))
     cluster = replace(cluster_of(), pools=[PoolSummary.of(ahead(listing).pool, SPEC, NOW)])
-    show(*status_command.as_text(cluster, None))
+    show(*status_text(cluster, None))
     assert "general  0    3 (group)  2" in capsys.readouterr().out
-    [pool] = status_command.as_json(cluster)["pools"]
+    [pool] = status_json(cluster)["pools"]
     assert (pool["max"], pool["minSource"], pool["maxSource"]) == (3, "config", "group")
 
 
