@@ -1,6 +1,7 @@
 """What all commands share: arguments, exit statuses and the event loop."""
 
 import logging
+import sys
 from collections.abc import Callable, Coroutine, Sequence
 from difflib import get_close_matches
 from enum import StrEnum
@@ -25,7 +26,7 @@ T = TypeVar("T")
 
 
 class UsageError(AdapterError):
-    """An argument that is well formed, but names nothing."""
+    """A command was called wrongly, such as for an unknown pool. It exits with `BAD_USAGE`."""
 
 
 class Format(StrEnum):
@@ -53,6 +54,13 @@ def require_known(pool: str, known: Sequence[str], where: str) -> None:
         nearest = get_close_matches(pool, known, n=1)
         hint = f"did you mean {nearest[0]}?" if nearest else f"it has {some(known, 10) or 'none'}"
         raise UsageError(f"{where} has no pool {pool!r}", hint)
+
+
+def confirm(question: str, *, without_terminal: str) -> None:
+    """Call it outside the event loop, so that Ctrl-C interrupts the prompt."""
+    if not sys.stdin.isatty():
+        raise UsageError(without_terminal, "add --yes")
+    typer.confirm(question, abort=True, err=True)
 
 
 def seconds(text: str) -> float:
@@ -83,6 +91,7 @@ ConfigFile = Annotated[
     ),
 ]
 Output = Annotated[Format, typer.Option("--output", "-o", help="Text for people, or JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 Pool = Annotated[
     str, typer.Argument(metavar="POOL", help="The pool's name.", autocompletion=_pool_names)
 ]

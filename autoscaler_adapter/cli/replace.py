@@ -1,6 +1,5 @@
 """`replace`: having machines drained and replaced, after showing which."""
 
-import sys
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -39,7 +38,7 @@ def replace(
     cancel: Annotated[
         bool, typer.Option("--cancel", help="Call off what this command has asked for.")
     ] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    yes: options.Yes = False,
     wait: Wait = False,
     timeout: Timeout = None,
     config_file: ConfigFile = DEFAULT_CONFIG,
@@ -57,12 +56,12 @@ def replace(
         hint = "either name them, or give --outdated, or give --all"
         raise UsageError("it is not clear which machines to replace", hint)
 
-    # The question is asked between two runs of the event loop, where Ctrl-C reaches it.
     chosen = _show_plan(config_file, pool, machines or None, outdated=outdated)
     if chosen and not yes:
-        if not sys.stdin.isatty():
-            raise UsageError("there is no terminal to ask, so nothing is replaced", "add --yes")
-        typer.confirm(f"Replace {counted(len(chosen))}?", abort=True, err=True)
+        options.confirm(
+            f"Replace {counted(len(chosen))}?",
+            without_terminal="there is no terminal to ask, so nothing is replaced",
+        )
     goal = Goal(
         partial(progress.of_replacing, chosen=chosen),
         "replaced",

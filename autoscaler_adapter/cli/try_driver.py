@@ -1,7 +1,6 @@
 """`test-driver`: a smoke test of a script or an account, before the autoscaler depends on it."""
 
 import logging
-import sys
 from typing import Annotated
 
 import typer
@@ -16,7 +15,7 @@ def try_driver(
     create: Annotated[
         bool, typer.Option("--create", help="Also create one real machine, and delete it.")
     ] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    yes: options.Yes = False,
     config_file: ConfigFile = DEFAULT_CONFIG,
     output: Output = Format.TEXT,
 ) -> None:
@@ -44,7 +43,6 @@ def try_driver(
             show(plain("") + verdict + f"  {step.name:<18}  " + text(step.detail))
 
     smoke_test = SmokeTest(config, pool, report)
-    # The question is asked between two runs of the loop, where Ctrl-C reaches it.
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop:
         try:
             listed = loop.run(smoke_test.list_pool())
@@ -74,8 +72,7 @@ def try_driver(
 
 
 def _confirm(machine: str) -> None:
-    if not sys.stdin.isatty():
-        cause = "--create makes a real machine, and there is no terminal to ask"
-        raise UsageError(cause, "add --yes")
-    question = f"Create and delete the real machine {machine}? It may cost money."
-    typer.confirm(question, abort=True, err=True)
+    options.confirm(
+        f"Create and delete the real machine {machine}? It may cost money.",
+        without_terminal="--create makes a real machine, and there is no terminal to ask",
+    )
