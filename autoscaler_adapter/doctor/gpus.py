@@ -8,7 +8,7 @@ from autoscaler_adapter.core.model.spec import GPU
 from autoscaler_adapter.core.nodes.well_known import STARTUP
 from autoscaler_adapter.doctor.autoscaler import Autoscaler
 from autoscaler_adapter.doctor.findings import Check, Finding
-from autoscaler_adapter.doctor.templates import RealNode
+from autoscaler_adapter.doctor.real_nodes import RealNode
 from autoscaler_adapter.util.quantity import parse_quantity
 from autoscaler_adapter.util.text import some
 

@@ -10,6 +10,7 @@ from autoscaler_adapter.doctor import descriptions, templates
 from autoscaler_adapter.doctor.autoscaler import Autoscaler
 from autoscaler_adapter.doctor.findings import Report
 from autoscaler_adapter.doctor.gpus import of_gpu_labels
+from autoscaler_adapter.doctor.real_nodes import RealNode, match_nodes, of_provider_ids
 from autoscaler_adapter.status import PoolSummary
 
 
@@ -17,7 +18,7 @@ def check_nodes(
     report: Report,
     summaries: Sequence[PoolSummary],
     answers: Mapping[str, Answer],
-    nodes: Sequence[templates.RealNode],
+    nodes: Sequence[RealNode],
     *,
     autoscalers: Sequence[Autoscaler],
     gpu_label: str,
@@ -25,7 +26,7 @@ def check_nodes(
 ) -> None:
     """`answers` has those of the drivers that could be asked."""
     configured = [(summary.pool, summary.spec) for summary in summaries if summary.spec]
-    matches = templates.match_nodes([pool for pool, _ in configured], nodes, now)
+    matches = match_nodes([pool for pool, _ in configured], nodes, now)
     mismatch = ConditionType.PROVIDER_ID_MISMATCH
     reported = {finding.subject for finding in report.findings if finding.check is mismatch}
     for stored, spec in configured:
@@ -39,7 +40,7 @@ def check_nodes(
             gpu, members = GPU in effective_template(pool, spec).capacity, [m.node for m in own]
             report.add(of_gpu_labels(subject, members, gpu_label, autoscalers, now, expected=gpu))
             if subject not in reported:
-                report.add(templates.of_provider_ids(spec.name, own))
+                report.add(of_provider_ids(spec.name, own))
     taken = {match.node.name for match in matches}
     others = [node for node in nodes if node.name not in taken]
     report.add(of_gpu_labels("kubernetes", others, gpu_label, autoscalers, now, expected=None))

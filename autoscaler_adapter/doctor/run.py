@@ -14,12 +14,13 @@ from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind, Fault,
 from autoscaler_adapter.core.model.listing import Listing
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.nodes.description import Answer
-from autoscaler_adapter.doctor import descriptions, pools, rbac, replicas, templates
+from autoscaler_adapter.doctor import descriptions, pools, rbac, replicas
 from autoscaler_adapter.doctor.autoscaler import Autoscaler
 from autoscaler_adapter.doctor.dry_run import dry_run
 from autoscaler_adapter.doctor.findings import Check, Report, not_checked, of_condition
 from autoscaler_adapter.doctor.nodes import check_nodes
-from autoscaler_adapter.doctor.silence import Stopwatch
+from autoscaler_adapter.doctor.real_nodes import RealNode
+from autoscaler_adapter.doctor.stopwatch import Stopwatch
 from autoscaler_adapter.drivers import DriverError
 from autoscaler_adapter.drivers.runner import DriverRunner
 from autoscaler_adapter.status import ClusterSummary, PoolSummary, config_invalid, read_cluster
@@ -31,7 +32,7 @@ _UNRESOLVED = "a ${...} in it has no value here", "run this where `serve` runs"
 
 
 async def run_checks(config_file: Path, timeout: float) -> Report:
-    stopwatch = Stopwatch(timeout)  # how long the start takes is a sign of starvation too
+    stopwatch = Stopwatch(timeout)  # made first, since a slow start also shows a lack of CPU
     return await _Checkup(*load_for_incident(config_file), stopwatch).run()
 
 
@@ -45,17 +46,15 @@ class _Checkup:
         self._store_read = asyncio.Event()
         self._listings: dict[str, Listing | Fault] = {}
         self._answers: dict[str, Answer] = {}
-        self._nodes: Sequence[templates.RealNode] = ()
+        self._nodes: Sequence[RealNode] = ()
         self._autoscalers: Sequence[Autoscaler] = ()
         self._denied_for_replacing: Sequence[rbac.Permission] = ()
 
     async def run(self) -> Report:
         if self._invalid:
             return await self._run_without_config(self._invalid)
-        if self._config.kubernetes:
-            import_module(
-                "autoscaler_adapter.doctor.kubernetes"
-            )  # slow, so before the timeout runs
+        if self._config.kubernetes:  # the import is slow, and must not use up the timeout
+            import_module("autoscaler_adapter.doctor.kubernetes")
         backends = map(self._ask_backend, self._config.specs)
         async with self._stopwatch.asking():
             await asyncio.gather(self._read_kubernetes(), self._read_store(), *backends)
@@ -159,7 +158,7 @@ class _Checkup:
             return Fault(ErrorKind.TRANSIENT, self._too_late)
 
     def _timed_out(self, subject: str, answer: Listing | Answer) -> bool:
-        """Report a fault that says more of `doctor` than of the backend."""
+        """Whether `doctor` itself was too slow to get the answer. If so, that is reported."""
         passing = isinstance(answer, Fault) and answer.kind.passes
         if late := passing and self._stopwatch.timed_out(subject, str(answer)):
             self._report.add([late])

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from autoscaler_adapter.doctor import silence
+from autoscaler_adapter.doctor import stopwatch
 from tests.support.adapter import COMMAND
 from tests.support.process import Process
 from tests.support.scripted import ScriptedBackend
@@ -89,11 +89,11 @@ def test_a_doctor_without_time_calls_nothing_down(make_adapter, mute_api_server)
     ],
 )
 async def test_only_silence_is_put_down_to_a_slow_start(monkeypatch, cause, ours):
-    healthy = silence.Stopwatch(20)
+    healthy = stopwatch.Stopwatch(20)
     async with healthy.asking():
         assert healthy.timed_out("a", cause) is None
 
-    loop, starved = asyncio.get_running_loop(), silence.Stopwatch(20)
+    loop, starved = asyncio.get_running_loop(), stopwatch.Stopwatch(20)
     monkeypatch.setattr(starved, "_now", lambda: loop.time() + 30)
     async with starved.asking():
         assert bool(starved.timed_out("a", cause)) == ours

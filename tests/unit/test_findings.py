@@ -21,7 +21,8 @@ from autoscaler_adapter.doctor.autoscaler_status import of_status, status_in
 from autoscaler_adapter.doctor.dry_run import dry_run
 from autoscaler_adapter.doctor.findings import Check, Report, of_condition
 from autoscaler_adapter.doctor.gpus import of_gpu_labels
-from autoscaler_adapter.doctor.templates import RealNode, match_nodes, of_provider_ids, of_template
+from autoscaler_adapter.doctor.real_nodes import RealNode, match_nodes, of_provider_ids
+from autoscaler_adapter.doctor.templates import of_template
 from autoscaler_adapter.status import ClusterSummary, PoolSummary
 
 NOW = 1_800_000_000.0

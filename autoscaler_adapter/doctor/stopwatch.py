@@ -1,4 +1,4 @@
-"""Whom to blame for a missing answer. On a starved node, it is `doctor` that is slow."""
+"""Tells a server that does not answer from a `doctor` that was too short of CPU to hear it."""
 
 import asyncio
 import math
@@ -13,14 +13,14 @@ _TICK = 0.05
 _LEAST_WAIT = 1.0
 # A healthy machine loses under a second. The shortest limit on a call to MongoDB is five.
 _MOST_LOST = 4.0
-# By their wording, since a vendor's SDK and a user's script give nothing else.
-_SILENCE = re.compile(
+# SDKs and scripts share no error type for a timeout, so it is recognised by its wording.
+_TIMEOUT = re.compile(
     r"timed? ?out|deadline|time limit|in time|(answer|finish) within|found yet", re.IGNORECASE
 )
 
 
 class Stopwatch:
-    """Keeps the deadline, and splits the time since it was made into waiting and all the rest."""
+    """Keeps the deadline. Time in which the event loop could not run counts as lost."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
@@ -45,11 +45,11 @@ class Stopwatch:
             ticking.cancel()
 
     def timed_out(self, subject: str, cause: str) -> Finding | None:
-        """None if `cause` is the other side's fault: any refusal, or a silence that we sat out."""
+        """A finding if `cause` is a timeout that `doctor` itself may have caused."""
         self._lap(idle=_TICK)
         starved = self._lost > _MOST_LOST
         hurried = self.expired and self._waited < _LEAST_WAIT
-        if not (_SILENCE.search(cause) and (starved or hurried)):
+        if not (_TIMEOUT.search(cause) and (starved or hurried)):
             return None
         message = "doctor timed out, so it cannot tell whether this works"
         hint = "run it again with a longer --timeout"
