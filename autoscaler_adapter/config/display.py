@@ -3,7 +3,8 @@
 from typing import Any
 
 from autoscaler_adapter.config.document import Item
-from autoscaler_adapter.config.loader import Config, DriverModels
+from autoscaler_adapter.config.fields import DriverModels
+from autoscaler_adapter.config.loader import Config
 from autoscaler_adapter.config.node import NodeConfig
 from autoscaler_adapter.config.references import has_reference, with_masks
 from autoscaler_adapter.config.secrets import SECRET_KEY, URI_PASSWORD

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Annotated, ClassVar
 
@@ -80,6 +80,10 @@ class Settings(BaseModel):
         Two pools of one driver type with equal results are refused. The result is never shown.
         """
         return None
+
+
+DriverModels = Callable[[str], type[Settings]]
+"""Gives the settings model for a `driver.type`, or raises `AdapterError`."""
 
 
 def is_empty(value: object) -> bool:

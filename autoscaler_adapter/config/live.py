@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from autoscaler_adapter.config.loader import Config, DriverModels, load
+from autoscaler_adapter.config.fields import DriverModels
+from autoscaler_adapter.config.loader import Config, load
 from autoscaler_adapter.config.problems import ConfigError
 from autoscaler_adapter.config.watch import Watch
 from autoscaler_adapter.core.model.conditions import Condition, ConditionType, Show

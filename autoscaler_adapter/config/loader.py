@@ -1,18 +1,24 @@
 """Turns the file into a `Config`, or into one report of all that is wrong with it."""
 
 import builtins
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
 from platformdirs import user_state_path
-from pydantic import TypeAdapter, ValidationError
 
+from autoscaler_adapter.config.cross_checks import (
+    driver_problems,
+    duplicate_pools,
+    of_each_pool,
+    schedules_above_max,
+    without_cluster,
+)
 from autoscaler_adapter.config.defaults import with_defaults
 from autoscaler_adapter.config.digests import key_digests
 from autoscaler_adapter.config.document import Item, parse, read_bytes
-from autoscaler_adapter.config.fields import Settings, is_empty
+from autoscaler_adapter.config.fields import DriverModels, Settings
 from autoscaler_adapter.config.launch import launch_hash
 from autoscaler_adapter.config.node import NodeConfig
 from autoscaler_adapter.config.origins import at_origins
@@ -26,22 +32,13 @@ from autoscaler_adapter.config.sections import (
     MongoConfig,
     ReconcileConfig,
     Sections,
-    Size,
 )
 from autoscaler_adapter.config.validation import validate
-from autoscaler_adapter.core.model.errors import AdapterError
 from autoscaler_adapter.core.model.spec import PoolSpec
 
 S = TypeVar("S", bound=Settings)
-DriverModels = Callable[[str], type[Settings]]
 
 _SERVING_SECTIONS = ("grpc", "http", "kubernetes")
-_NEED_CLUSTER = {
-    "join": "each machine's token is made in the cluster",
-    "replace": "a machine's Node is drained before it goes",
-}
-_SIZE = TypeAdapter[int](Size)
-_ENOUGH_PROBLEMS = 20_000  # many are one and the same, typed under `defaults`
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,24 +104,24 @@ def from_document(
     document, misplaced = with_defaults(path, document)
     needed = document if driver_model else _without_unresolved(document, file.parent)
     sections, invalid = validate(Sections, needed, (), file.parent, optional=_under_driver)
-    problems += [*misplaced, *invalid, *_duplicate_pools(document, file.parent)]
-    problems += _schedules_above_max(document, file.parent)
+    problems += [*misplaced, *invalid, *duplicate_pools(document, file.parent)]
+    problems += schedules_above_max(document, file.parent)
     if driver_model:
-        problems += _without_cluster(document)
-        problems += _driver_problems(document, file.parent, driver_model)
+        problems += without_cluster(document)
+        problems += driver_problems(document, file.parent, driver_model)
     if sections is None or problems:
         raise ConfigError(path, at_origins(document, problems))
 
     pools, specs = {}, {}
-    for pool, (keys, item) in zip(sections.pools, _of_each_pool(document, "driver"), strict=True):
+    for pool, (keys, item) in zip(sections.pools, of_each_pool(document, "driver"), strict=True):
         driver = DriverConfig(pool.driver.type, item.without("type"), file, keys)
         typed, _ = document.locate(keys[:-1])
         pools[pool.name] = PoolConfig(pool.name, pool.node, driver, fingerprint(typed))
         spec = pool.spec(sections.gpu_label, sections.reconcile.lost_after)
         if driver_model:
             launch_keys = driver_model(driver.type).launch_keys
-            spec = replace(spec, launch_hash=launch_hash(typed, launch_keys))
-            spec = replace(spec, key_digests=key_digests(document, typed))
+            digests = key_digests(document, typed)
+            spec = replace(spec, launch_hash=launch_hash(typed, launch_keys), key_digests=digests)
         specs[pool.name] = spec
     return Config(
         path=file,
@@ -172,87 +169,3 @@ def _without_unresolved(document: Item, folder: Path) -> Item:
         pools = replace(pools, value=[resolvable(pool, "join") for pool in pools.value])
         document = replace(document, value=document.value | {"pools": pools})
     return document
-
-
-def _of_each_pool(document: Item, key: str) -> Iterator[tuple[KeyPath, Item]]:
-    pools = document.child("pools")
-    if pools and isinstance(pools.value, list):
-        for index, pool in enumerate(pools.value):
-            if item := pool.child(key):
-                yield ("pools", index, key), item
-
-
-def _text(item: Item | None, folder: Path) -> str | None:
-    """The resolved text, if there is any. If not, the check of the sections says why."""
-    if item is None or not isinstance(item.value, str) or is_empty(item.value):
-        return None
-    resolver = Resolver(folder)
-    text = str(resolver.resolve(item, ()))
-    return None if resolver.problems else text
-
-
-def _duplicate_pools(document: Item, folder: Path) -> Iterator[Problem]:
-    lines: dict[str, int] = {}
-    for keys, item in _of_each_pool(document, "name"):
-        name = _text(item, folder)
-        if name in lines:
-            message = f"the pool on line {lines[name]} has this name too; rename one of the two"
-            yield Problem(item.line, keys, message)
-        elif name:
-            lines[name] = item.line
-
-
-def _without_cluster(document: Item) -> Iterator[Problem]:
-    kubernetes = document.child("kubernetes")
-    if kubernetes and not is_empty(kubernetes.value):
-        return
-    for key, why in _NEED_CLUSTER.items():
-        for keys, item in _of_each_pool(document, key):
-            if isinstance(item.value, dict):
-                hint = "add `kubernetes: {inCluster: true}`, or a kubeconfig"
-                yield Problem(item.line, keys, f"needs kubernetes, since {why}", hint)
-
-
-def _schedules_above_max(document: Item, folder: Path) -> Iterator[Problem]:
-    for keys, schedules in _of_each_pool(document, "schedules"):
-        pool, _ = document.locate(keys[:-1])
-        most = _size(pool.child("max"), folder)
-        for index in range(len(schedules.value) if isinstance(schedules.value, list) else 0):
-            item = schedules.find(index, "min")
-            least = _size(item, folder)
-            if item and least and most is not None and least > most:
-                hint = "lower it, or raise the pool's max"
-                yield Problem(item.line, (*keys, index, "min"), "more than max", hint)
-
-
-def _size(item: Item | None, folder: Path) -> int | None:
-    try:
-        return _SIZE.validate_python(_text(item, folder))
-    except ValidationError:
-        return None
-
-
-def _driver_problems(document: Item, folder: Path, driver_model: DriverModels) -> list[Problem]:
-    problems: list[Problem] = []
-    taken: dict[tuple[str, Hashable], int] = {}
-    for keys, item in _of_each_pool(document, "driver"):
-        kind = item.child("type")
-        name = _text(kind, folder)
-        if kind is None or name is None or len(problems) > _ENOUGH_PROBLEMS:
-            continue
-        try:
-            model = driver_model(name)
-        except AdapterError as error:
-            problems.append(Problem(kind.line, (*keys, "type"), error.cause, error.hint))
-            continue
-        settings, invalid = validate(model, item.without("type"), keys, folder)
-        problems += invalid
-        if settings is None or (identity := settings.backend_identity()) is None:
-            continue
-        line = document.locate(keys[:-1])[0].line  # the driver's own may be that of an anchor
-        if first := taken.get((name, identity)):
-            cause = f"the pool on line {first} manages the same machines"
-            hint = "give each pool a group or a state of its own"
-            problems.append(Problem(line, keys, cause, hint))
-        taken.setdefault((name, identity), line)
-    return problems
