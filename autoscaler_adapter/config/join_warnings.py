@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from autoscaler_adapter.config.problems import KeyPath
+from autoscaler_adapter.config.problems import ConfigWarning
 from autoscaler_adapter.core.model.join import JoinMethod, JoinSpec
 from autoscaler_adapter.core.model.spec import Timeouts
 from autoscaler_adapter.core.nodes.join.cloud_init import is_understood
@@ -19,8 +19,8 @@ _JOINS = re.compile(r"^[^#\n]*\b(kubeadm +join|(K3S|RKE2)_TOKEN)\b", re.MULTILIN
 
 def join_warnings(
     join: JoinSpec, timeouts: Timeouts, own_user_data: str
-) -> Iterator[tuple[KeyPath, str, str]]:
-    """Each as its keys within the pool, the cause and the hint."""
+) -> Iterator[ConfigWarning]:
+    """Their keys start at the pool."""
     needed = timeouts.create + timeouts.join
     if join.token_ttl < needed:
         cause = (

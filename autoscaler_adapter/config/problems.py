@@ -11,6 +11,7 @@ from autoscaler_adapter.util.text import clip, printable
 MAX_PROBLEMS = 100
 
 KeyPath = tuple[str | int, ...]
+ConfigWarning = tuple[KeyPath, str, str]  # the keys that it is about, the cause and the hint
 
 
 @dataclass(frozen=True, slots=True)

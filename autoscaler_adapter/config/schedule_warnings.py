@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from autoscaler_adapter.config.problems import KeyPath
+from autoscaler_adapter.config.problems import ConfigWarning
 from autoscaler_adapter.config.schedules import windows_of
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.util.duration import format_duration
@@ -11,8 +11,8 @@ _FIXED_OFFSETS = {"EST": "America/New_York", "MST": "America/Denver"}
 _SHORT_LIFE = 3600.0
 
 
-def schedule_warnings(spec: PoolSpec) -> Iterator[tuple[KeyPath, str, str]]:
-    """The keys under the pool, the cause and the hint."""
+def schedule_warnings(spec: PoolSpec) -> Iterator[ConfigWarning]:
+    """Their keys start at the pool."""
     for keys, window in windows_of(spec):
         _, _, day, _, weekday = window.cron.split()
         if not (day.startswith("*") or weekday.startswith("*")):

@@ -24,7 +24,7 @@ from autoscaler_adapter.config.replace import ReplaceConfig
 from autoscaler_adapter.config.schedules import MAX_WINDOWS, ScheduleConfig
 from autoscaler_adapter.config.secrets import URI_PASSWORD
 from autoscaler_adapter.core.model.limits import MAX_POOL_SIZE, MAX_POOLS
-from autoscaler_adapter.core.model.spec import Options, PoolSpec, Timeouts
+from autoscaler_adapter.core.model.spec import DEFAULT_GPU_LABEL, Options, PoolSpec, Timeouts
 from autoscaler_adapter.telemetry import register_secret
 
 _URI_OPTION_SECRET = re.compile(r"(?:password=|token:)([^&,]+)", re.IGNORECASE)
@@ -231,7 +231,7 @@ class Sections(Settings):
     reconcile: ReconcileConfig = Field(default_factory=ReconcileConfig)
     kubernetes: KubernetesConfig | None = None
     """The way to the cluster's API, for managing Nodes and join tokens."""
-    gpu_label: LabelKey = "nvidia.com/gpu.product"
+    gpu_label: LabelKey = DEFAULT_GPU_LABEL
     """The label that marks a Node as having GPUs."""
     defaults: None = None  # the loader has merged it into the pools; here so that hints name it
     pools: tuple[PoolSection, ...] = Field(max_length=MAX_POOLS)

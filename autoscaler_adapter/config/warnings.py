@@ -9,15 +9,14 @@ from autoscaler_adapter.config.fields import is_empty
 from autoscaler_adapter.config.join_warnings import join_warnings
 from autoscaler_adapter.config.loader import Config
 from autoscaler_adapter.config.origins import at_origins
-from autoscaler_adapter.config.problems import KeyPath, Problem
+from autoscaler_adapter.config.problems import ConfigWarning, KeyPath, Problem
 from autoscaler_adapter.config.references import Resolver, variables_in
 from autoscaler_adapter.config.schedule_warnings import schedule_warnings
 from autoscaler_adapter.core.model.spec import Options, PoolSpec
 from autoscaler_adapter.core.nodes.join import split_labels
+from autoscaler_adapter.core.nodes.well_known import GPUS_ALWAYS_KNOWN, GPUS_KNOWN_TO_1_36
 from autoscaler_adapter.util.duration import format_duration
 from autoscaler_adapter.util.text import some
-
-_Warning = tuple[KeyPath, str, str]  # where, the cause and the hint
 
 _MAX_NODE_PROVISION_TIME = 15 * 60.0  # the autoscaler's default
 # What a shell, a login or a pod's spec sets, to another value on each machine.
@@ -25,7 +24,7 @@ _OF_EACH_MACHINE = re.compile(
     r"HOST(NAME|TYPE)?|HOME|USER|LOGNAME|E?UID|PATH|(OLD)?PWD|SHELL|SHLVL|TERM|TMPDIR|LANG|RANDOM"
     r"|(NODE|POD)_(NAME|IP)"
 )
-_OTHER_GPUS = {"amd.com/gpu", "gpu.intel.com/xe", "habana.ai/gaudi", "microsoft.com/directx"}
+_GPUS = {*GPUS_ALWAYS_KNOWN, *GPUS_KNOWN_TO_1_36}
 _OF_JOINING = ("NODE_LABELS", "NODE_TAINTS", "PROVIDER_ID", "JOIN_TOKEN", "JOIN_CA_HASH")
 _USER_DATA = re.compile(r"user_?data|script", re.IGNORECASE)
 
@@ -37,7 +36,7 @@ def config_warnings(config: Config, described: Container[str] = ()) -> list[Prob
     return sorted(at_origins(config.document, problems), key=lambda problem: problem.line)
 
 
-def _of_serving(config: Config) -> Iterator[_Warning]:
+def _of_serving(config: Config) -> Iterator[ConfigWarning]:
     if not config.grpc.tls and not config.grpc.is_local:
         cause = "anyone who reaches this address can delete machines"
         yield ("grpc", "insecure"), cause, "set tls, or close the port to all but the autoscaler"
@@ -51,7 +50,7 @@ def _of_serving(config: Config) -> Iterator[_Warning]:
             yield ("kubernetes", "kubeconfig"), str(error.strerror), "`serve` needs this file"
 
 
-def _of_pools(config: Config, described: Container[str]) -> Iterator[_Warning]:
+def _of_pools(config: Config, described: Container[str]) -> Iterator[ConfigWarning]:
     priced = [spec.name for spec in config.specs.values() if spec.price_per_hour is not None]
     for index, spec in enumerate(config.specs.values()):
         pool = ("pools", index)
@@ -73,13 +72,13 @@ def _of_pools(config: Config, described: Container[str]) -> Iterator[_Warning]:
             yield (*pool, *keys), cause, hint
 
 
-def _of_gpu(config: Config, spec: PoolSpec, keys: KeyPath) -> Iterator[_Warning]:
+def _of_gpu(config: Config, spec: PoolSpec, keys: KeyPath) -> Iterator[ConfigWarning]:
     """Only by the GPU label does the autoscaler know to wait for a new Node's GPUs."""
     pool, label = config.pools[spec.name], config.gpu_label
     gpu, declared = pool.node.gpu, pool.node.labels.get(label)
     late = "so the autoscaler may add more machines while the first one's GPUs start"
     if not gpu:
-        if declared is not None and spec.node.sized and _OTHER_GPUS.isdisjoint(pool.node.resources):
+        if declared is not None and spec.node.sized and _GPUS.isdisjoint(pool.node.resources):
             cause = "the autoscaler holds a Node with the GPU label and no GPU to be unready"
             yield (*keys, "labels", label), cause, "set gpu, or remove it"
     elif declared not in (None, gpu.type):
@@ -94,7 +93,7 @@ def _of_gpu(config: Config, spec: PoolSpec, keys: KeyPath) -> Iterator[_Warning]
         yield (*keys, "gpu"), cause, hint
 
 
-def _of_join(config: Config, spec: PoolSpec, pool: KeyPath) -> Iterator[_Warning]:
+def _of_join(config: Config, spec: PoolSpec, pool: KeyPath) -> Iterator[ConfigWarning]:
     if not spec.join:
         return
     typed = config.document.find(*pool, "driver", "userData")
@@ -105,7 +104,7 @@ def _of_join(config: Config, spec: PoolSpec, pool: KeyPath) -> Iterator[_Warning
     yield from _of_scripts(*config.document.locate((*pool, "join")), _OF_JOINING)
 
 
-def _of_options(options: Options, keys: KeyPath) -> Iterator[_Warning]:
+def _of_options(options: Options, keys: KeyPath) -> Iterator[ConfigWarning]:
     cause = (
         "with any options, autoscalers from 1.35 on take this pool's booting nodes for "
         "unready and may add too many, and those before 1.29 go without them"
@@ -120,7 +119,7 @@ def _of_options(options: Options, keys: KeyPath) -> Iterator[_Warning]:
         yield (*keys, "ignoreDaemonSetsUtilization"), cause, hint
 
 
-def _of_timeouts(spec: PoolSpec, keys: KeyPath) -> Iterator[_Warning]:
+def _of_timeouts(spec: PoolSpec, keys: KeyPath) -> Iterator[ConfigWarning]:
     own = spec.options.max_node_provision_time if spec.options else None
     limit = own or _MAX_NODE_PROVISION_TIME
     if spec.timeouts.create >= limit:
@@ -133,7 +132,9 @@ def _of_timeouts(spec: PoolSpec, keys: KeyPath) -> Iterator[_Warning]:
         yield keys, cause, f"raise {name} above it, or lower timeouts.create"
 
 
-def _of_scripts(item: Item, keys: KeyPath, shell_names: Container[str] = ()) -> Iterator[_Warning]:
+def _of_scripts(
+    item: Item, keys: KeyPath, shell_names: Container[str] = ()
+) -> Iterator[ConfigWarning]:
     """`${NAME}` in a script may be meant for the shell that runs it, but it never gets there."""
     if isinstance(item.value, dict):
         for key, child in item.value.items():

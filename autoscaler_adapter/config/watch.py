@@ -1,6 +1,7 @@
 """Noticing that files have changed, and that their writer has finished."""
 
 import asyncio
+import math
 import time
 from pathlib import Path
 
@@ -26,7 +27,7 @@ class Watch:
         """Whether they have changed since `settled` returned, which spoils what was read."""
         return self._look() != self._seen
 
-    async def settled(self, at_the_latest: float = float("inf")) -> None:
+    async def settled(self, at_the_latest: float = math.inf) -> None:
         """Wait for a change, or for that many seconds, and then for a poll without a change."""
         due_at = time.monotonic() + at_the_latest
         last = self._seen

@@ -5,15 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from autoscaler_adapter.core.model.conditions import Severity
 from autoscaler_adapter.core.model.spec import GPU
-from autoscaler_adapter.core.nodes.well_known import STARTUP
+from autoscaler_adapter.core.nodes.well_known import GPUS_ALWAYS_KNOWN, GPUS_KNOWN_TO_1_36, STARTUP
 from autoscaler_adapter.doctor.autoscaler import Autoscaler
 from autoscaler_adapter.doctor.findings import Check, Finding
 from autoscaler_adapter.doctor.real_nodes import RealNode
 from autoscaler_adapter.util.quantity import parse_quantity
 from autoscaler_adapter.util.text import some
-
-_ALWAYS_KNOWN = (GPU, "microsoft.com/directx")
-_KNOWN_TO_1_36 = ("amd.com/gpu", "gpu.intel.com/xe", "habana.ai/gaudi")
 
 _Verdict = tuple[Severity, str, str]  # with what is wrong, and the hint
 
@@ -49,10 +46,10 @@ def _verdict(
         cause = f"a GPU Node lacks the label {label}, so the autoscaler does not wait for its GPU"
         hint = "label it, or set gpuLabel to a label that GPU Nodes have from their start"
         return Severity.WARNING, cause, hint
-    if has.intersection(_ALWAYS_KNOWN) or (recent and has.intersection(_KNOWN_TO_1_36)):
+    if has.intersection(GPUS_ALWAYS_KNOWN) or (recent and has.intersection(GPUS_KNOWN_TO_1_36)):
         return None
     cause = f"a Node has the label {label} and no allocatable {GPU}"
-    if has.intersection(_KNOWN_TO_1_36):
+    if has.intersection(GPUS_KNOWN_TO_1_36):
         cause += ", and an autoscaler that does not know its vendor counts it as unready"
         return Severity.WARNING, cause, "run 1.36 or later, or take the label off"
     if expected is not False and now - node.created_at < STARTUP:

@@ -20,6 +20,7 @@ from autoscaler_adapter.core.nodes.well_known import (
     FROM_KUBELET,
     IGNORED_TAINTS,
     STARTUP,
+    VOLUME_LIMIT_PREFIX,
     is_topology,
 )
 from autoscaler_adapter.doctor.autoscaler import Autoscaler
@@ -134,7 +135,7 @@ def _resources(
         if name not in ours.capacity:
             # Every Node has storage, and only scaling from zero needs to know how much.
             needless = name == STORAGE and spec.min > 0
-            if not (needless or name.startswith("attachable-volumes-")) and parse_quantity(has):
+            if not (needless or name.startswith(VOLUME_LIMIT_PREFIX)) and parse_quantity(has):
                 yield _Difference(name, "absent", has, serious=name.endswith("/gpu"))
         elif _apart(name, promised, has):
             yield _Difference(name, promised, has)

@@ -12,7 +12,7 @@ from typing import IO, cast
 from autoscaler_adapter.core.model.errors import ErrorKind
 from autoscaler_adapter.drivers.contract import DriverError
 from autoscaler_adapter.drivers.resources import SHORTAGES, require_descriptors, shortage
-from autoscaler_adapter.telemetry.logs import redact, redact_tail
+from autoscaler_adapter.telemetry.redaction import redact, redact_tail
 
 _STDERR_KEPT = 64 * 2**10
 _STDERR_SHOWN = 600

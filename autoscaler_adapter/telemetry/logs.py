@@ -8,11 +8,9 @@ from typing import TextIO, cast
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
-from autoscaler_adapter.telemetry.redaction import redact, redact_field, redact_tail
+from autoscaler_adapter.telemetry.redaction import redact, redact_field
 from autoscaler_adapter.telemetry.stderr import STDERR
 from autoscaler_adapter.util.text import printable
-
-__all__ = ["configure_logging", "log", "redact", "redact_tail"]
 
 log = structlog.get_logger()
 

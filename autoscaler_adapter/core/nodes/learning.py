@@ -37,6 +37,7 @@ from autoscaler_adapter.core.nodes.well_known import (
     INSTANCE_TYPE,
     STARTUP,
     UNINITIALIZED,
+    VOLUME_LIMIT_PREFIX,
     is_topology,
 )
 from autoscaler_adapter.core.requests.identity import identify, plainly_in
@@ -141,7 +142,7 @@ def _with_resources(before: Learned, ready: Sequence[Node], settled: Sequence[No
     for name in sorted(names, key=lambda name: (name not in FROM_KUBELET, name))[:_MOST_KEYS]:
         # One Node with a broken driver must not make the pool forget that it has GPUs.
         lasting = all(_has(n, name) for n in settled) or (name == GPU and name in before.capacity)
-        if name.startswith("attachable-volumes-") or not lasting:
+        if name.startswith(VOLUME_LIMIT_PREFIX) or not lasting:
             continue
         if having := [node for node in ready if _has(node, name)]:
             capacity[name] = _least(name, [node.capacity[name] for node in having])

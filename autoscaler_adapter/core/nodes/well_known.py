@@ -2,13 +2,17 @@
 
 import re
 
-from autoscaler_adapter.core.model.spec import CPU, MEMORY, PODS, STORAGE
+from autoscaler_adapter.core.model.spec import CPU, GPU, MEMORY, PODS, STORAGE
 
 INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 UNINITIALIZED = "node.cloudprovider.kubernetes.io/uninitialized"
 TO_BE_DELETED = "ToBeDeletedByClusterAutoscaler"
 STARTUP = 15 * 60.0  # as long as the autoscaler takes a Node to be starting
 FROM_KUBELET = (CPU, MEMORY, STORAGE, PODS)
+VOLUME_LIMIT_PREFIX = "attachable-volumes-"  # listed among a Node's resources; no pod asks for it
+# The resources that the autoscaler counts as GPUs.
+GPUS_ALWAYS_KNOWN = (GPU, "microsoft.com/directx")
+GPUS_KNOWN_TO_1_36 = ("amd.com/gpu", "gpu.intel.com/xe", "habana.ai/gaudi")
 # Not every key under a `topology` domain: those of local volumes name a single Node.
 _TOPOLOGY = re.compile(
     r"node\.kubernetes\.io/instance-type"
