@@ -13,7 +13,8 @@ from autoscaler_adapter.config.join_check import sample_version
 from autoscaler_adapter.core.model.errors import AdapterError, ErrorKind
 from autoscaler_adapter.core.model.listing import Listed, Listing, State
 from autoscaler_adapter.core.model.spec import NodeSpec, PoolSpec
-from autoscaler_adapter.core.nodes.description import contradictions, flaw, summary
+from autoscaler_adapter.core.nodes.contradictions import contradictions
+from autoscaler_adapter.core.nodes.description import flaw, summary
 from autoscaler_adapter.core.nodes.join import Join, join_for
 from autoscaler_adapter.core.sync.plan import Call, Verb
 from autoscaler_adapter.drivers.contract import DriverError

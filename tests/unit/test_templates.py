@@ -19,7 +19,8 @@ from autoscaler_adapter.core.model.template import (
     sourced_template,
 )
 from autoscaler_adapter.core.model.template_status import TemplateStatus
-from autoscaler_adapter.core.nodes.description import contradictions, record_description
+from autoscaler_adapter.core.nodes.contradictions import contradictions
+from autoscaler_adapter.core.nodes.description import record_description
 from autoscaler_adapter.core.nodes.learning import early_labels, learn, track_settings
 from autoscaler_adapter.core.nodes.node import Node
 from autoscaler_adapter.core.nodes.well_known import STARTUP, UNINITIALIZED

@@ -29,7 +29,8 @@ from autoscaler_adapter.core.model.template import (
     taint_claim,
 )
 from autoscaler_adapter.core.model.template_status import Learned, TemplateStatus
-from autoscaler_adapter.core.nodes.description import PLAUSIBLE_SHARE, change_to
+from autoscaler_adapter.core.nodes.contradictions import PLAUSIBLE_SHARE
+from autoscaler_adapter.core.nodes.description import change_to
 from autoscaler_adapter.core.nodes.node import Node
 from autoscaler_adapter.core.nodes.well_known import (
     FROM_KUBELET,
