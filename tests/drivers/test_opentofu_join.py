@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from autoscaler_adapter.drivers import CreateRequest, DriverError, ErrorKind, sanitize
-from autoscaler_adapter.drivers.backends.opentofu.documents import user_data_refusals
+from autoscaler_adapter.drivers.backends.opentofu.plans import user_data_refusals
 from tests.drivers.tofu_rig import TofuRig, change
 from tests.support.joins import dummy_join
 from tests.support.tools import tool

@@ -24,17 +24,17 @@ from autoscaler_adapter.drivers import (
     Settings,
 )
 from autoscaler_adapter.drivers.backends.opentofu.batches import Batches, Report
-from autoscaler_adapter.drivers.backends.opentofu.documents import (
+from autoscaler_adapter.drivers.backends.opentofu.logs import Faults
+from autoscaler_adapter.drivers.backends.opentofu.plans import (
     USER_DATA_VARIABLE,
     Changes,
-    Faults,
-    Node,
     UserData,
     ephemeral,
     refusals,
     user_data_refusals,
 )
 from autoscaler_adapter.drivers.backends.opentofu.program import Program
+from autoscaler_adapter.drivers.backends.opentofu.state import Node
 
 _NO_MACHINE = "-"
 _NOT_MADE = "it has no providerID; the input of terraform_data.provider_id must be that string"

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from autoscaler_adapter.drivers import DriverError, ErrorKind, Fault
-from autoscaler_adapter.drivers.backends.opentofu.documents import Changes, UserData
+from autoscaler_adapter.drivers.backends.opentofu.plans import Changes, UserData
 
 Report = Callable[[str, Fault | None], None]
 

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from autoscaler_adapter.drivers import DriverError, ErrorKind, ProgramResult, blocking, run_program
-from autoscaler_adapter.drivers.backends.opentofu import documents
-from autoscaler_adapter.drivers.backends.opentofu.documents import Faults, Node
+from autoscaler_adapter.drivers.backends.opentofu import logs
+from autoscaler_adapter.drivers.backends.opentofu.logs import Faults
+from autoscaler_adapter.drivers.backends.opentofu.state import Node, address, parse_state
 from autoscaler_adapter.drivers.backends.opentofu.unsaved import UnsavedState
 
 # Killed outright, the program loses what it has made from the state, and leaves the state locked.
@@ -47,7 +48,7 @@ class Program:
         if not state.strip():
             state = await self._output(*pull)
         await blocking(self._unsaved.require_none, state)
-        return await blocking(documents.parse_state, state)
+        return await blocking(parse_state, state)
 
     @asynccontextmanager
     async def plan_file(self) -> AsyncIterator[Path]:
@@ -57,7 +58,7 @@ class Program:
             yield Path(folder, "plan")
 
     async def plan(self, out: Path, variables: Mapping[str, Any], names: Iterable[str]) -> Faults:
-        targets = (f"-target={documents.address(name)}" for name in names)
+        targets = (f"-target={address(name)}" for name in names)
         return await self._logged("plan", _var_file(out, variables), f"-out={out}", *targets)
 
     async def show(self, plan: Path) -> dict[str, Any]:
@@ -71,7 +72,7 @@ class Program:
 
     def progress(self) -> str:
         """The latest messages of the plan or apply that is running."""
-        return documents.last_messages(_read(self._log, last=_LOG_TAIL)) if self._log else ""
+        return logs.last_messages(_read(self._log, last=_LOG_TAIL)) if self._log else ""
 
     def close(self) -> None:
         if self._claim >= 0:
@@ -108,7 +109,7 @@ class Program:
                 unsaved = self._unsaved.keep(log)  # also after an interrupt
         if unsaved:
             raise unsaved
-        faults = await blocking(documents.logged_faults, verb, status, log)
+        faults = await blocking(logs.logged_faults, verb, status, log)
         if verb == "plan":
             for fault in faults.values():
                 self._require_initialized(fault.message)
@@ -160,7 +161,7 @@ def _checked(verb: str, ended: ProgramResult) -> bytes:
     if ended.overflowed:
         raise DriverError(ErrorKind.INVALID, f"{verb} printed too much", "split the pool")
     if ended.status:
-        kind = documents.classify(ended.stderr) if ended.status > 0 else ErrorKind.TRANSIENT
+        kind = logs.classify(ended.stderr) if ended.status > 0 else ErrorKind.TRANSIENT
         raise DriverError(kind, f"{verb} failed: {ended.stderr or f'status {ended.status}'}")
     return ended.stdout
 

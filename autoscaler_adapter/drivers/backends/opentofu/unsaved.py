@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from autoscaler_adapter.drivers import DriverError, ErrorKind
-from autoscaler_adapter.drivers.backends.opentofu import documents
+from autoscaler_adapter.drivers.backends.opentofu import logs
 
 _NAME = "errored.tfstate"
 
@@ -22,10 +22,10 @@ class UnsavedState:
 
     def keep(self, log: bytes) -> DriverError | None:
         """If this apply did not save its state, copy that, and return the error to raise."""
-        cause = documents.save_failure(log)
+        cause = logs.save_failure(log)
         if cause is None:
             return None
-        state = documents.dumped_state(log) or self._own_original() or b""
+        state = logs.dumped_state(log) or self._own_original() or b""
         self._copy.touch(mode=0o600)
         self._copy.write_bytes(state)
         return self._error(cause)
