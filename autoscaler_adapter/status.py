@@ -24,7 +24,7 @@ from autoscaler_adapter.core.model.replica import (
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.model.template import (
     Origin,
-    Sourced,
+    SourcedTemplate,
     has_template,
     price_of,
     sourced_template,
@@ -87,7 +87,7 @@ class PoolSummary:
         )
 
     @property
-    def template(self) -> Sourced | None:
+    def template(self) -> SourcedTemplate | None:
         if self.spec and has_template(self.pool, self.spec):
             return sourced_template(self.pool, self.spec)
         return None

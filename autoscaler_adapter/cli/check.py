@@ -55,8 +55,8 @@ def check(
         read_certificates(config, config.grpc.tls)
     require_ca_files(config)
     understood = resolved(config, settings_model)
-    doubts = [*config_warnings(config, described_pools(config)), *ability_warnings(config)]
-    warnings = [warning.describe(config_file) for warning in doubts]
+    found = [*config_warnings(config, described_pools(config)), *ability_warnings(config)]
+    warnings = [warning.describe(config_file) for warning in found]
     user_data = None if pool is None else _user_data(config, pool, redacted(understood))
     if output is Format.JSON:
         asked_for = {"userData": user_data} if user_data else {}

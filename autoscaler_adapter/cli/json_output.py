@@ -14,7 +14,7 @@ from autoscaler_adapter.core.model.replacement import Replacement
 from autoscaler_adapter.core.model.replica import RunningCall
 
 if TYPE_CHECKING:
-    from autoscaler_adapter.core.model.template import Sourced, Value
+    from autoscaler_adapter.core.model.template import SourcedTemplate, Value
     from autoscaler_adapter.status import ClusterSummary, PoolSummary
 
 
@@ -64,7 +64,7 @@ def _conditions_json(found: Sequence[Condition]) -> object:
     return [{"type": condition.type, "message": condition.message} for condition in found]
 
 
-def _template_json(template: "Sourced | None") -> object:
+def _template_json(template: "SourcedTemplate | None") -> object:
     def values(by_key: Mapping[str, "Value"]) -> object:
         return {key: {"value": value.text, "source": value.origin} for key, value in by_key.items()}
 

@@ -1,4 +1,4 @@
-"""Sends an operator's request down the one write path, and reports what came of it."""
+"""Stores an operator's request, and prints the result."""
 
 from collections.abc import Callable
 from functools import partial

@@ -111,6 +111,6 @@ def _procedure(pool: Pool, spec: PoolSpec) -> str:
 
 
 def _request(pool: Pool, now: float, *, spec: PoolSpec, shown: Sequence[Machine]) -> Change | None:
-    """The pool may have changed while the question was open. Only what was shown is replaced."""
+    """The pool may have changed during the prompt. Only what was shown is replaced."""
     names = [machine.name for machine in progress.still_there(pool, shown)]
     return replacing.request_replacement(pool, now, spec=spec, names=names)

@@ -20,7 +20,7 @@ from autoscaler_adapter.util.duration import roughly
 from autoscaler_adapter.util.text import some
 
 if TYPE_CHECKING:
-    from autoscaler_adapter.core.model.template import Sourced
+    from autoscaler_adapter.core.model.template import SourcedTemplate
     from autoscaler_adapter.status import ClusterSummary, PoolSummary
 
 
@@ -85,7 +85,9 @@ def _replacement_rows(summary: "PoolSummary", now: float) -> Iterator[Sequence[o
         yield pool.name, Trigger.REQUESTED, "-", f"not begun: {some(queued)}"
 
 
-def _template_rows(template: "Sourced", summary: "PoolSummary") -> Iterator[Sequence[object]]:
+def _template_rows(
+    template: "SourcedTemplate", summary: "PoolSummary"
+) -> Iterator[Sequence[object]]:
     for name in sorted(template.capacity, key=lambda name: ("/" in name, name)):
         capacity = template.capacity[name]
         yield name, capacity.text, capacity.origin

@@ -55,7 +55,7 @@ def try_driver(
             if create and listed:
                 if not yes:
                     _confirm(smoke_test.machine)
-                loop.run(smoke_test.live_one_life())
+                loop.run(smoke_test.create_and_delete())
         finally:
             loop.run(smoke_test.aclose())
 

@@ -37,7 +37,7 @@ NO_LEADER = (ConditionType.MONGO_FAILING, ConditionType.NO_RECONCILER)
 @dataclass(frozen=True, slots=True)
 class Goal:
     measure: Callable[..., Progress]  # given a pool, the time and `spec`
-    reached: str  # what is true of a machine that is done
+    reached: str  # the word for a machine that is done, such as "running"
     hint: str  # what happens to the request after the command has given up
     timeout: float | None
     hindered_by: tuple[ConditionType, ...] = NO_LEADER  # conditions of the cluster
@@ -55,7 +55,7 @@ class Patience:
         timeouts, timing = config.specs[pool].timeouts, config.reconcile
         # Enough for another replica to take over, and for a failed call to be tried again.
         self._for_obstacle = max(timing.lease_duration, 3 * timing.interval)
-        # By then the leader has called any step failed, unless a pod has a very long grace period.
+        # Any step has timed out by then, unless a pod has a very long grace period.
         longest_step = max(timeouts.create + 2 * timeouts.join, timeouts.delete)
         self._for_step = longest_step + 2 * self._for_obstacle
         self._timeout = timeout

@@ -58,7 +58,7 @@ def _merged(default: Item, own: Item) -> Item:
             keys[key] = item
         elif not is_empty(item.value):
             keys[key] = _merged(keys[key], item)
-        elif item.value:  # `null` drops a default. No value at all is often a commented-out one
+        elif item.value:  # `null` drops the default; a key with no value at all keeps it
             del keys[key]
     return replace(own, value=keys)
 

@@ -15,7 +15,7 @@ from autoscaler_adapter.telemetry import redact
 from autoscaler_adapter.util.quantity import parse_quantity
 from autoscaler_adapter.util.text import clip, printable, some
 
-# No machine has more, so past these the unit has slipped.
+# No machine has more, so a larger value has the wrong unit.
 _LARGEST = {MEMORY: "256Ti", STORAGE: "16Pi"}
 _DEEPEST = 4  # node.taints[0].key
 _LONGEST_PROBLEM = 250

@@ -25,4 +25,4 @@ def _keys(parent: Item, prefix: str = "") -> Iterator[tuple[str, Item]]:
         if isinstance(item.value, dict) and item.value and not prefix:
             yield from _keys(item, f"{key}.")
         else:
-            yield prefix + key, Item({key: item}, item.line)  # its name tells if it is a secret
+            yield prefix + key, Item({key: item}, item.line)  # the key shows if it is a secret

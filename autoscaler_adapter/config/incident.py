@@ -1,4 +1,4 @@
-"""Reads where the records are from a file that is broken elsewhere."""
+"""Finds MongoDB through an invalid config, so that `status` and `pause` work in an incident."""
 
 import codecs
 import re

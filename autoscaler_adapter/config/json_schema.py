@@ -24,7 +24,7 @@ Schema = dict[str, Any]
 _REFERENCE = r"\$\{"
 _FLAGS = ("true", "false", "yes", "no", "on", "off", "t", "f", "y", "n")
 _ANY_CASE = "|".join("".join(f"[{c}{c.upper()}]" for c in word) for word in _FLAGS)
-# What else may stand for a value of each type, and what it looks like if it is text.
+# For each type: the other JSON types that the loader accepts, and the pattern for a string.
 _ALSO: dict[str, tuple[list[str], str]] = {
     "string": (["number", "boolean"], ""),
     "integer": (["string"], r"^\s*[+-]?[0-9_]+(\.0*)?\s*$"),

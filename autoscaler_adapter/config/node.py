@@ -25,7 +25,7 @@ KEY_OF_RESOURCE = {
     STORAGE: "ephemeralStorage",
     GPU: "gpu",
 }
-# Past these, a number is a slip of the unit.
+# A value beyond these has the wrong unit.
 _FEWEST_BYTES = 2**20
 _MOST_CORES = 10_000
 

@@ -85,7 +85,7 @@ class Resolver:
 
 def _read_file(path: Path) -> str:
     try:
-        # Drivers' files are read at each use, so a pipe would block the second time.
+        # No pipes: a driver's files are read at each use, and the second read would block.
         if not path.is_file():
             raise ValueError(f"there is no file {path}; create it, or correct the path")
         with path.open("rb") as stream:

@@ -72,7 +72,7 @@ def _time_zone(name: str) -> str:
         for spelling in (zone, zone.rpartition("/")[2])
         if not zone.startswith(("Etc/", "GMT"))  # whose signs are the reverse of the usual
     }
-    # Only for a typo: CEST resembles EST, and Europe/Munich Europe/Zurich.
+    # A strict cutoff, or Europe/Munich would suggest Europe/Zurich, and CEST would suggest EST.
     nearest = get_close_matches(name[:100].lower().replace(" ", "_"), spellings, 1, 0.9)
     hint = "write its IANA name, such as Europe/Berlin or America/New_York"
     if nearest:

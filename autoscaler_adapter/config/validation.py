@@ -16,7 +16,7 @@ from autoscaler_adapter.config.references import Resolver, has_reference
 S = TypeVar("S", bound=Settings)
 
 # Listing more errors than this would take hundreds of megabytes.
-_HOPELESS = 20_000
+_MAX_ERRORS = 20_000
 
 # By pydantic's type of error or, failing that, by its first word.
 _WORDING = {
@@ -60,7 +60,7 @@ def validate(
     try:
         result = model.model_validate(data, context={"folder": folder}, by_name=False)
     except ValidationError as error:
-        if error.error_count() > _HOPELESS:
+        if error.error_count() > _MAX_ERRORS:
             message = f"holds {error.error_count():,} mistakes; is this the right file?"
             return None, [Problem(item.line, keys, message)]
         details = error.errors(include_url=False)

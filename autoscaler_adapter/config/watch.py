@@ -24,7 +24,7 @@ class Watch:
 
     @property
     def moved(self) -> bool:
-        """Whether they have changed since `settled` returned, which spoils what was read."""
+        """Whether they have changed since `settled` returned, which makes what was read stale."""
         return self._look() != self._seen
 
     async def settled(self, at_the_latest: float = math.inf) -> None:

@@ -34,7 +34,7 @@ def with_answer(pool: Pool, spec: PoolSpec, answer: Answer, now: float) -> Pool:
 
 
 def of_description(stored: Pool, fresh: Pool, spec: PoolSpec) -> Iterator[Finding]:
-    """`fresh` has our own answer. `of_pool` has the conditions of `stored`."""
+    """`fresh` has the description that `doctor` got. `of_pool` reports what `stored` shows."""
     subject, error = f"pool/{spec.name}", fresh.status.template.error
     known = {condition.type for condition in template_conditions(stored, spec)}
     raised = [

@@ -41,7 +41,7 @@ class Inspection:
         self._slots = asyncio.Semaphore(_REQUESTS_AT_ONCE)
         self._unavailable = False
         self.denied_for_replacing: Sequence[rbac.Permission] = ()
-        """Whether that matters may depend on the records, which are read meanwhile."""
+        """The caller reports these, once the records show whether any pool is being replaced."""
 
     async def run(
         self, config: KubernetesConfig

@@ -147,6 +147,6 @@ def _uses_dynamic_resources(pod: Autoscaler) -> bool:
 def _to_keep(
     pod: Autoscaler, group: str, resource: str, name: str, *verbs: str
 ) -> Iterator[Permission]:
-    yield Permission("create", group, resource, namespace=pod.home)  # RBAC cannot name it yet
+    yield Permission("create", group, resource, namespace=pod.home)  # a create takes no name
     for verb in verbs:
         yield Permission(verb, group, resource, namespace=pod.home, name=name)

@@ -70,7 +70,7 @@ def of_template(
     autoscalers: Sequence[Autoscaler],
     now: float,
 ) -> Iterator[Finding]:
-    """One finding at most. Without one from the Nodes as they are, it is the pool's condition."""
+    """At most one finding: from the live Nodes, or else the pool's stored condition."""
     kind, subject = ConditionType.TEMPLATE_MISMATCH, f"pool/{spec.name}"
     ready = [m for m in matches if m.node.ready and m.node.provider_id == m.machine.provider_id]
     current = [m for m in ready if m.machine.recorded_at >= pool.status.template.since]
@@ -102,7 +102,7 @@ def _shared(
 ) -> list[_Difference]:
     """The differences that every Node has, the serious ones first."""
     ours, advertised = effective_template(pool, spec), described_node(pool).capacity
-    # A typed size that is the advertised one promises nothing, since it gets the low estimate.
+    # Leave out configured sizes that equal the advertised ones: the template lowers those itself.
     typed = {
         name: amount
         for name, amount in declared_template(pool, spec).allocatable.items()

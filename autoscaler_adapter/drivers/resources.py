@@ -12,7 +12,7 @@ from typing import Any
 from autoscaler_adapter.core.model.errors import ErrorKind
 from autoscaler_adapter.drivers.contract import DriverError
 
-# A program holds two pipes and is often a shell with a child. As much again is left for the rest.
+# A running program takes two pipes and often two processes. Doubling that leaves room for the rest.
 _PER_WRITE = 4
 _MAX_WRITES = 2_000
 MIN_SHARE = 2

@@ -49,7 +49,7 @@ def machines(listed: Sequence[Listed]) -> list[Listed]:
 
 def _machine(machine: Listed) -> Listed:
     if len(machine.name.encode()) > MAX_NAME_BYTES:
-        # The refusal quotes the start of such a name, and a secret that is cut cannot be redacted.
+        # Redact it now, since the error quotes only its start. Keep it too long, so that it fails.
         return replace(machine, name=redact(machine.name).ljust(MAX_NAME_BYTES + 1, "."))
     if not (machine.error or machine.backend_state):
         return machine

@@ -85,7 +85,7 @@ class SmokeTest:
                 Step("compare node", True, "the config claims no more than the backend has")
             )
 
-    async def live_one_life(self) -> None:
+    async def create_and_delete(self) -> None:
         """Whatever goes wrong after the create, Ctrl-C too, the machine is deleted."""
         if not await self._step("list scratch pool", self._scratch_is_empty):
             return
@@ -134,7 +134,7 @@ class SmokeTest:
         return f"{self.scratch_pool} is empty"
 
     async def _create(self) -> str:
-        join = _refused_join(self._spec, self.machine)
+        join = _dummy_join(self._spec, self.machine)
         await self._scratch.send(Call(Verb.CREATE, self.machine), join)
         return (
             f"{self.machine}, with a made-up token, so it will not join" if join else self.machine
@@ -189,10 +189,10 @@ class SmokeTest:
         raise AdapterError(f"after {waited}, {self.machine} is {state}, not {what}", hint)
 
 
-def _refused_join(spec: PoolSpec, name: str) -> Join | None:
-    """The driver gets real user data. A real token would add a Node that is deleted undrained.
+def _dummy_join(spec: PoolSpec, name: str) -> Join | None:
+    """Real user data with a dummy token. A real one would add a Node that is deleted undrained.
 
-    Each call has another token, as a create has that is repeated after a crash.
+    Each call gives a new token, like a create that is repeated after a crash.
     """
     if spec.join is None:
         return None

@@ -47,7 +47,7 @@ class Describer:
             self._save.set()
 
     async def before_listing(self) -> None:
-        """A new pool is offered, and gets its first machines, once it is listed. Go first."""
+        """Wait briefly for the description, since the first listing offers the pool for scaling."""
         if not self._store.pool.offered:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._answered.wait(), _FIRST_ANSWER)

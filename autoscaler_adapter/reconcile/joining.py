@@ -34,7 +34,7 @@ class _Held:
 
 
 class Joiner:
-    """One pool's. Like the reconcile sequence, it awaits nothing but what it is given."""
+    """One for each pool. Its I/O is passed in, so it also runs without an event loop."""
 
     def __init__(
         self,

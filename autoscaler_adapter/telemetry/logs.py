@@ -25,7 +25,7 @@ def _sanitize(_logger: WrappedLogger, _level: str, event: EventDict) -> EventDic
 
 
 def _is_literal(event: object) -> bool:
-    """Whether the caller's source spells it out. Then it names an event, and is not free text."""
+    """Whether it is a string literal in the caller's code, which holds no secret to redact."""
     frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").startswith(("structlog.", __name__)):
         frame = frame.f_back

@@ -1,4 +1,4 @@
-"""The log's way out. A pipe that nobody reads must not stop a replica."""
+"""Writing the log to standard error. A pipe that nobody reads must not block a replica."""
 
 import os
 import queue
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _MAX_WAITING_LINES = 10_000
-_PATIENCE_AT_EXIT = 2.0
+_FLUSH_TIMEOUT = 2.0
 
 
 class _Stderr:
@@ -42,7 +42,7 @@ class _Stderr:
             left = sys.maxsize
             while writer.is_alive() and self._waiting.qsize() < left:  # somebody still reads
                 left = self._waiting.qsize()
-                writer.join(_PATIENCE_AT_EXIT)
+                writer.join(_FLUSH_TIMEOUT)
             if not writer.is_alive():
                 self._dropped = None
 

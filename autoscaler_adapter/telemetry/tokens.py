@@ -42,7 +42,7 @@ def mask_tokens(text: str, mask: str) -> str:
 
 
 def _has_a_half(word: str) -> bool:
-    """An escape such as \\n or %2e may have run into it."""
+    """The secret may be joined to the end of an escape such as \\n or %2e."""
     return word[:_HALF] in _latest or word[-_HALF:] in _latest
 
 

@@ -72,4 +72,4 @@ class RefusedError(AdapterError):
 
 
 class UnavailableError(AdapterError):
-    """MongoDB did not answer in time. A write that ends so applied wholly or not at all."""
+    """MongoDB did not answer in time. The write was applied either wholly or not at all."""

@@ -19,7 +19,7 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Touched:
-    """A machine as a change left it. The phase of a gone one is `gone`."""
+    """A machine as a change left it. Once its record is removed, its phase is `gone`."""
 
     name: str
     phase: str

@@ -38,7 +38,7 @@ class Sighting:
     provider_id: str
     at: float
     node: str = ""
-    ambiguous: bool = False  # it may as well be another machine's
+    ambiguous: bool = False  # it could also be another machine's
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +61,7 @@ class Machine:
     incarnation: str = ""  # tells apart the holders of a reused id
     inherited_at: float | None = None  # when it got an id that another machine had
     former_names: tuple[str, ...] = ()  # of the id's earlier holders, and of their Nodes
-    joined_as: str = ""  # its Node's name, stored only where that tells something
+    joined_as: str = ""  # its Node's name, stored only if it is needed to recognise the Node
     lost_launches: int = 0  # earlier machines for this request that vanished while booting
     listed: bool = False
     adopted: bool = False

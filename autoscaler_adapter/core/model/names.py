@@ -22,7 +22,7 @@ def is_generated(name: str, pool: str) -> bool:
 
 
 def is_made_from(node: str, provider_id: str) -> bool:
-    """Such a host name, as node-100 for vm://100, goes to the id's next holder too."""
+    """Whether the name contains the id, like node-100 for vm://100, and so is reused with it."""
     last_part = re.escape(provider_id.rpartition("/")[2].lower())
     return bool(last_part and re.search(rf"(?<!\d){last_part}(?!\d)", node))
 
@@ -45,7 +45,7 @@ def derives(node: str, machine: str) -> bool:
 def by_node_key(
     records: Iterable[_T], names: Callable[[_T], Iterable[str]]
 ) -> Mapping[str, Sequence[_T]]:
-    """An index in which `node_keys` finds every record with a name that a Node's derives from."""
+    """Index records so that `node_keys(node)` finds each one that the Node may be named after."""
     index = defaultdict(list)
     for record in records:
         for key in {key for name in names(record) for key in machine_keys(name)}:

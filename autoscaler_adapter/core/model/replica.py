@@ -100,7 +100,7 @@ def config_mismatch(replicas: Sequence[Replica], now: float) -> Iterator[Conditi
 def _silent_replicas(
     replicas: Sequence[Replica], alive: Sequence[Replica], now: float
 ) -> Iterator[Condition]:
-    """One that is cut off looks like one that was killed, until a new replica replaces that."""
+    """A silent replica is reported until a newer one starts, which suggests that it was killed."""
     for replica in replicas if alive else ():
         replaced = any(other.started_at > replica.last_report_at for other in alive)
         if replica.running and replica.alive_until <= now and not replaced:

@@ -52,8 +52,8 @@ def next_edge(windows: Iterable[Window], now: float) -> float:
 
 @lru_cache(maxsize=8192)  # every write of a pool asks
 def _next_start(cron: str, zone: tzinfo, after: float) -> float:
-    """The library finds the local times. Their instants are ours to find: given a zone, it can
-    return a start in the past from within a repeated hour, and miss one after a half-hour shift.
+    """CronSim gets naive local times, and they are converted here. Given a time zone, it can
+    return a past start during a repeated hour, and miss one after a half-hour shift.
     """
     local = datetime.fromtimestamp(after, zone)
     # Before a repeated hour's second pass, earlier local times are still to come.

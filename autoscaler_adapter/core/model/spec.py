@@ -53,7 +53,7 @@ class NodeSpec:
         return CPU in self.capacity and MEMORY in self.capacity
 
     def over(self, base: "NodeSpec") -> "NodeSpec":
-        """`base`, with each value that is said here in place of its own."""
+        """Merge this over `base`: a value that is set here wins."""
         taints = {(taint.key, taint.effect): taint for taint in (*base.taints, *self.taints)}
         return NodeSpec(
             capacity={**base.capacity, **self.capacity},
@@ -70,7 +70,7 @@ class NodeSpec:
         return {key: value for key, value in implied.items() if value} | dict(self.labels)
 
     def template(self, gpu_label: str) -> Template:
-        """With the kubelet's defaults for what is unsaid, and its arithmetic."""
+        """Fill in the kubelet's defaults, and work out what is allocatable as it does."""
         node = self.over(_KUBELET_DEFAULTS)
         left = {name: parse_quantity(amount) for name, amount in node.capacity.items()}
         for name in left.keys() & node.reserved.keys():

@@ -47,7 +47,7 @@ class Value:
 
 
 @dataclass(frozen=True, slots=True)
-class Sourced:
+class SourcedTemplate:
     """A template, with the origin of each value."""
 
     capacity: Mapping[str, Value]
@@ -106,7 +106,7 @@ def learned_of(pool: Pool, spec: PoolSpec) -> Learned:
     return Learned()
 
 
-def sourced_template(pool: Pool, spec: PoolSpec) -> Sourced:
+def sourced_template(pool: Pool, spec: PoolSpec) -> SourcedTemplate:
     config, described, learned = spec.node, described_node(pool), learned_of(pool, spec)
     declared = declared_template(pool, spec)
     estimate = _estimate(config, described, spec.gpu_label) if described.capacity else {}
@@ -142,7 +142,7 @@ def sourced_template(pool: Pool, spec: PoolSpec) -> Sourced:
         labels.setdefault(spec.gpu_label, Value(_UNKNOWN_GPU, Origin.DEFAULT))
 
     taints = {taint: _origin(taint in config.taints, True) for taint in declared.taints}
-    return Sourced(capacity, allocatable, labels, taints)
+    return SourcedTemplate(capacity, allocatable, labels, taints)
 
 
 def template_conditions(pool: Pool, spec: PoolSpec) -> Iterator[Condition]:
@@ -150,7 +150,7 @@ def template_conditions(pool: Pool, spec: PoolSpec) -> Iterator[Condition]:
     if status.error and not has_template(pool, spec):
         cause = f"the size of a new machine is unknown, so the pool is not offered: {status.error}"
         yield ConditionType.TEMPLATE_MISSING.because(cause)
-    # A pool that declares its node, and never had the right to a description, loses nothing.
+    # No condition for a pool that declares its size and has never been able to get a description.
     elif status.error and (
         status.described or not spec.node.sized or status.error.kind is ErrorKind.INVALID
     ):
@@ -209,7 +209,7 @@ def _origin(in_config: bool, in_description: bool) -> Origin:
 
 
 def _estimate(config: NodeSpec, described: NodeSpec, gpu_label: str) -> Mapping[str, str]:
-    """What is allocatable at the least, where a size is the advertised one.
+    """A low estimate of what is allocatable, for the sizes that are as the vendor advertises.
 
     The kubelet never sees all of that, and by default keeps some free to evict in time.
     """

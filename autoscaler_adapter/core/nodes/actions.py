@@ -42,7 +42,7 @@ NodeAction = Delete | Fill | Label
 def worth_a_look(
     nodes: Iterable[Node], pools: Collection[Pool], specs: Mapping[str, PoolSpec], now: float
 ) -> Iterator[Node]:
-    """Cheaply leaves out the Nodes that plainly are a machine's and lack no label: nearly all."""
+    """A cheap filter that skips nearly all Nodes: those that match a machine and lack no label."""
     holders = {held: [pool] for pool in pools for held in pool.machines.by_provider_id}
     keys = {p.name: _labels_to_patch(p, specs[p.name]).keys() for p in pools if p.name in specs}
 
@@ -71,7 +71,7 @@ def action_for(
         return None
     if identity.gone:
         pool, tombstone = identity.gone
-        dead = _is_dead(node, tombstone, now, succeeded=bool(identity.machines))
+        dead = _is_dead(node, tombstone, now, reused=bool(identity.machines))
         return Delete(pool.name, node, tombstone) if dead and _managed(pool, specs) else None
     if not identity.machines or identity.doubt:
         return None
@@ -124,8 +124,8 @@ def _is_only_node_of(
     return not (left_behind or rivals or machine.provider_id in index.provider_ids)
 
 
-def _is_dead(node: Node, gone: Tombstone, now: float, *, succeeded: bool) -> bool:
-    """`succeeded` is whether a live machine has the Node's name or id by now."""
+def _is_dead(node: Node, gone: Tombstone, now: float, *, reused: bool) -> bool:
+    """`reused` is whether a live machine has the Node's name or id by now."""
     by_id = bool(node.provider_id) and node.provider_id == gone.provider_id
     if node.provider_id and gone.provider_id and not by_id:
         return False
@@ -136,4 +136,4 @@ def _is_dead(node: Node, gone: Tombstone, now: float, *, succeeded: bool) -> boo
         return True
     # A Node stays Ready for a minute after its kubelet dies. Later, Ready means a live kubelet.
     just_deleted = gone.reason is Reason.DELETED and now - gone.at < ID_QUARANTINE
-    return just_deleted and by_id and not succeeded
+    return just_deleted and by_id and not reused

@@ -37,7 +37,7 @@ def record_description(
     described, before = replace(answer, launch_hash=spec.launch_hash), old.described
     new = replace(old, error=None)
     if before and before.launch_hash == described.launch_hash:
-        if _other_machines(before.node, described.node):
+        if _differ_in_kind(before.node, described.node):
             # It was changed at the backend, as with a new version of a launch template.
             new = replace(new, since=0.0 if old.launch_hash is None else now, learned=None)
         elif incomplete and described.price_per_hour is None:
@@ -51,8 +51,8 @@ def change_to(pool: Pool, new: TemplateStatus, detail: str) -> Change | None:
     return Change("template", detail, status=replace(pool.status, template=new))
 
 
-def _other_machines(before: NodeSpec, after: NodeSpec) -> bool:
-    """A value that only one of them has is no sign of that: a permission may have changed."""
+def _differ_in_kind(before: NodeSpec, after: NodeSpec) -> bool:
+    """Values that only one of them has are ignored, since a permission may have changed."""
     pairs = [(before.arch, after.arch)]
     pairs += [(size, after.capacity.get(name, "")) for name, size in before.capacity.items()]
     pairs += [

@@ -112,7 +112,7 @@ def _is_new(pool: Pool, node: Node, now: float) -> bool:
 
 
 def _outgrown(status: TemplateStatus, spec: PoolSpec) -> bool:
-    """Whether the config now asks for larger machines. A script may size them by `node`."""
+    """Whether `node` now asks for larger machines, as a driver may take their size from it."""
     learned = status.learned.capacity if status.learned else {}
     for name, amount in spec.node.capacity.items():
         if name in status.typed:
@@ -131,13 +131,13 @@ def _examples(pool: Pool, nodes: Sequence[Node], now: float) -> list[Node]:
         if node.ready and not node.terminating and _is_new(pool, node, now)
     }
     ready = list(oldest.values())
-    # Machines that were adopted may be of any age, but their type gives the older ones away.
+    # Adopted machines may predate the settings, so prefer those of the described instance type.
     kind = described_node(pool).labels.get(INSTANCE_TYPE)
     return [node for node in ready if kind and node.labels.get(INSTANCE_TYPE) == kind] or ready
 
 
 def _with_resources(before: Learned, ready: Sequence[Node], settled: Sequence[Node]) -> Learned:
-    """The least that any Node has. Zero is never learned: it is what a Node says too early."""
+    """The least that any Node has. Zero is ignored, as a Node reports it while starting."""
     names = {*before.capacity, *(name for node in ready for name in node.capacity)}
     capacity, allocatable = {}, {}
     for name in sorted(names, key=lambda name: (name not in FROM_KUBELET, name))[:_MOST_KEYS]:
@@ -160,15 +160,17 @@ def _with_labels(
 ) -> Learned:
     described = described_node(pool).labels
     # Until its cloud controller has seen it, a Node has only the labels that it was started with.
-    voters = [node for node in ready if all(taint.key != UNINITIALIZED for taint in node.taints)]
-    keys = {*before.labels, *described, *(key for node in voters for key in node.labels)}
+    initialized = [
+        node for node in ready if all(taint.key != UNINITIALIZED for taint in node.taints)
+    ]
+    keys = {*before.labels, *described, *(key for node in initialized for key in node.labels)}
     labels, varied, absent = {}, set(before.varied), []
     for key in sorted(key for key in keys if _learnable(key, spec))[:_MOST_KEYS]:
-        values = {node.labels[key] for node in voters if key in node.labels}
+        values = {node.labels[key] for node in initialized if key in node.labels}
         known = before.labels.get(key)
         if key == spec.gpu_label:
             # On a Node that waits for its GPU, the label is still the one that we gave it.
-            values = {n.labels[key] for n in voters if key in n.labels and _has(n, GPU)}
+            values = {n.labels[key] for n in initialized if key in n.labels and _has(n, GPU)}
             known = values.pop() if len(values) == 1 else known
         elif len({*values, known} - {None}) > 1 or key in varied:
             varied.add(key)  # for good, or the last Node of a pool would decide its zone

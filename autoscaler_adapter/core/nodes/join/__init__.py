@@ -22,7 +22,7 @@ _NO_HASH = "0" * 64
 
 @dataclass(frozen=True, slots=True)
 class Join:
-    """One machine's way into the cluster. The token and the user data are secret."""
+    """What one machine needs to join. The token and the user data are secret."""
 
     _spec: JoinSpec
     _registration: Registration = field(repr=False)

@@ -1,4 +1,4 @@
-"""The Node that a group's next instance will be. Only what holds for any of them is said."""
+"""The Node that a group's next instance will be. It has only what all its instance types share."""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from autoscaler_adapter.drivers.backends.aws.launches import Launch, Launches
 from autoscaler_adapter.drivers.backends.aws.prices import price_per_hour
 from autoscaler_adapter.drivers.backends.aws.tags import Stated
 
-# A private VPC may silently drop what goes to the Price List API. That must not cost the rest.
+# A private VPC may silently drop what goes to the Price List API. Only the price is lost.
 PRICE_TIMEOUT = 15.0
 
 _EKS_CLUSTER, _EKS_NODEGROUP = "eks:cluster-name", "eks:nodegroup-name"

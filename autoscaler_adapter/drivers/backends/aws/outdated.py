@@ -9,7 +9,7 @@ from autoscaler_adapter.drivers import DriverError
 from autoscaler_adapter.drivers.backends.aws.api import Api, Json
 from autoscaler_adapter.drivers.backends.aws.launches import version_query
 
-# A private VPC may silently drop what goes to EC2. That must not cost the listing.
+# A private VPC may silently drop what goes to EC2. The listing must still succeed.
 EC2_TIMEOUT = 5.0
 RETRY_AFTER = 60.0
 
@@ -80,7 +80,7 @@ class Outdated:
 
 
 def _templates(group: Json) -> list[tuple[str, Json]]:
-    """Each template that the group launches from, after the one instance type that it is for."""
+    """Pairs of an instance type, which is empty for any, and the template that launches it."""
     if "MixedInstancesPolicy" not in group:
         return [("", group["LaunchTemplate"])] if "LaunchTemplate" in group else []
     mixed = group["MixedInstancesPolicy"]["LaunchTemplate"]

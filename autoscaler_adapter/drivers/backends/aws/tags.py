@@ -26,7 +26,7 @@ class Stated:
     resources: dict[str, str] = field(default_factory=dict)
 
     def add_tags(self, tags: Mapping[str, str]) -> None:
-        """A bad tag is passed over, as by the in-tree provider, and must not cost the rest."""
+        """A bad tag is skipped with a warning. The in-tree provider skips it too."""
         for tag, value in sorted(tags.items()):
             if tag.startswith(_TEMPLATE):
                 kind, _, key = tag.removeprefix(_TEMPLATE).partition("/")

@@ -37,7 +37,7 @@ class ApiError(DriverError):
 
 
 def failed_action(action: dict[str, Any]) -> DriverError:
-    """Never of a kind that passes: a repeated create would only find the same broken server."""
+    """Never retried, since a repeated create would only find the same broken server."""
     error = action["error"] or {"code": "action_failed", "message": "no reason was given"}
     kind = _kind(error["code"])
     message = f"Hetzner: {action['command']} failed: {error['message']} ({error['code']})"
