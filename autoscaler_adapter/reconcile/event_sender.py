@@ -27,8 +27,6 @@ class EventSender:
         self._added = asyncio.Event()
         self._unsent: Queued | None = None
         self._failures = 0
-        for outcome in ("sent", "refused", "omitted"):
-            EVENTS.labels(outcome)  # `increase()` misses the count that a series begins with
 
     def add(self, events: Iterable[Event]) -> None:
         for event in events:

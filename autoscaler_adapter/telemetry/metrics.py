@@ -40,6 +40,9 @@ REPLACED = _counter("machines_replaced", "Machines drained and deleted.", ["pool
 EVENTS = _counter("kubernetes_events", "Events, by what became of them.", ["outcome"])
 LOG_LINES_DROPPED = _counter("log_lines_dropped", "Lines that were lost, as nobody read the log.")
 
+for _outcome in ("sent", "refused", "omitted"):
+    EVENTS.labels(_outcome)  # starts the series at zero
+
 
 def start_at_zero(pool: str, verbs: list[str]) -> None:
     """Create a pool's series, since `increase()` misses the event that a series begins with."""
