@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.support.debian import unpacked
 from tests.support.tools import tool
 from tests.vm import disk, images
 from tests.vm.commands import run
@@ -18,6 +19,7 @@ def main():
     run("mount", "-t", "tmpfs", "-o", "size=90%", "lab", SCRATCH)
     for program in PROGRAMS:
         tool(program)
+    unpacked("python3-libvirt")  # for the Redfish emulator
     with ThreadPoolExecutor(1) as beside:
         adapter = beside.submit(images.build_adapter)
         debian, others = disk.build_debian(), images.build_others()

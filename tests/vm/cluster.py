@@ -1,7 +1,7 @@
 """The control plane that kubeadm would run, as plain processes, with CoreDNS beside it."""
 
 import contextlib
-import json
+import functools
 import ssl
 from pathlib import Path
 
@@ -66,15 +66,19 @@ class Cluster:
     """It has no Node yet. `kubeconfig` is an administrator's."""
 
     def __init__(self, host):
-        self._folder = host.replace_folder("/etc/kubernetes")
-        host.replace_folder("/var/lib/kubelet")
+        self._host = host
+        self._folder = Path("/etc/kubernetes")
         self.kubeconfig = self._folder / "super-admin.conf"
         self._config = self._folder / "kubeadm.yaml"
+
+    def start(self):
+        host = self._host
+        host.replace_folder(self._folder)
+        host.replace_folder("/var/lib/kubelet")
         version = run(tool("kubeadm"), "version", "--output=short").strip()
         self._config.write_text(yaml.safe_dump_all(kubeadm_config(version)))
         for phase in ("certs", "kubeconfig", "control-plane"):
             self._kubeadm("init", "phase", phase, "all")
-        self._api = self._connect()
 
         host.serve(tool("etcd"), f"--data-dir={SCRATCH / 'etcd'}", "--unsafe-no-fsync")
         host.serve(*self._static_pod("kube-apiserver"))
@@ -99,7 +103,8 @@ class Cluster:
         _, *flags = manifest["spec"]["containers"][0]["command"]
         return tool(name), *flags
 
-    def _connect(self):
+    @functools.cached_property
+    def _api(self):
         pki = self._folder / "pki"
         tls = ssl.create_default_context(cafile=pki / "ca.crt")
         # Of the certificates that kubeadm leaves as files, this one has an administrator's group.
@@ -119,10 +124,10 @@ class Cluster:
     def apply(self, *manifests):
         self.kubectl("apply", "--filename=-", input=yaml.safe_dump_all(manifests))
 
-    def read(self, resource, namespace=None, **query):
-        """The objects of a core resource, by name. Cheaper than kubectl, and so fit for polling."""
+    def read(self, resource, namespace=None, api="api/v1", **query):
+        """The objects of a resource, by name. Cheaper than kubectl, and so fit for polling."""
         path = f"namespaces/{namespace}/{resource}" if namespace else resource
-        reply = self._api.get(f"/api/v1/{path}", params=query).raise_for_status()
+        reply = self._api.get(f"/{api}/{path}", params=query).raise_for_status()
         return {item["metadata"]["name"]: item for item in reply.json()["items"]}
 
     def tokens(self):
@@ -132,10 +137,10 @@ class Cluster:
 
     def certificate_requesters(self):
         """The users that have asked for a kubelet's certificate."""
-        requests = json.loads(self.kubectl("get", "certificatesigningrequests", "--output=json"))
-        return {request["spec"]["username"] for request in requests["items"]}
+        requests = self.read("certificatesigningrequests", api="apis/certificates.k8s.io/v1")
+        return {request["spec"]["username"] for request in requests.values()}
 
-    def cloud_config(self):
+    def cloud_config(self, *kubelet_flags):
         """What makes a guest join, and reach Services, with no help from the adapter."""
         kubeconfig = self._kubeadm("kubeconfig", "user", "--client-name=system:kube-proxy")
         join = run(
@@ -146,7 +151,11 @@ class Cluster:
             f"--kubeconfig={self.kubeconfig}",
         )
         proxy = f"kube-proxy --kubeconfig=/etc/kube-proxy.conf --cluster-cidr={PODS}"
+        files = {
+            "/etc/kube-proxy.conf": kubeconfig,
+            "/etc/default/kubelet": f"KUBELET_EXTRA_ARGS={' '.join(kubelet_flags)}\n",
+        }
         return {
-            "write_files": [{"path": "/etc/kube-proxy.conf", "content": kubeconfig}],
+            "write_files": [{"path": path, "content": text} for path, text in files.items()],
             "runcmd": ["set -e", join.strip(), f"systemd-run --unit=kube-proxy {proxy}"],
         }

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tests.vm.commands import say
 from tests.vm.folders import LOGS
 from tests.vm.host import ISOLATED
 from tests.vm.lab import Lab
@@ -14,7 +15,8 @@ def lab():
         pytest.skip("needs the namespaces that `make test-vm` makes")
     lab = Lab()
     try:
-        lab.start_system_node()
+        if not lab.host.started:  # it is, in a lab that was kept
+            lab.start()
         yield lab
     finally:
         lab.save_logs()
@@ -22,8 +24,13 @@ def lab():
 
 @pytest.fixture
 def release(lab, request):
-    """The chart, for the test to install into a cluster that has no trace of it."""
-    release = Release(lab, LOGS / request.node.name)
-    release.remove()  # here, so that the last test of a run need not wait for it
+    """The chart, as the last test left it. A first install would take minutes each time."""
+    release = Release(lab)
     yield release
-    release.save_logs()
+    release.save_logs(LOGS / request.node.name)
+
+
+def pytest_runtest_logreport(report):
+    """The summary may be a quarter of an hour away."""
+    if report.failed:
+        say(f"failed:\n{report.longreprtext}")

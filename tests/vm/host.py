@@ -2,7 +2,10 @@
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from tests.support.process import Process
 from tests.vm.commands import run, say
@@ -15,12 +18,19 @@ GUESTS = range(10, 100)
 PODS = "10.71.0.0/16"
 # This variable is set in the lab's namespaces. Outside them, `Host` would wreck the machine.
 ISOLATED = "VM_LAB_ISOLATED"
+SERVERS = SCRATCH / "servers"  # each one's PID, in a file of its name
 
 
 class Host:
     def __init__(self):
         assert ISOLATED in os.environ
-        self._servers = []
+
+    @property
+    def started(self):
+        return SERVERS.exists()
+
+    def start(self):
+        SERVERS.mkdir()
         self._hide_the_machine()
         self._make_network()
 
@@ -63,9 +73,9 @@ class Host:
 
     def serve(self, program, *arguments):
         """Start a server. It ends with the lab's PID namespace."""
-        server = Process([program, *arguments], LOGS / f"{Path(program).name}.log").spawn()
-        self._servers.append(server)
-        return server
+        name = Path(program).name
+        server = Process([program, *arguments], LOGS / f"{name}.log").spawn()
+        (SERVERS / name).write_text(str(server.popen.pid))
 
     def until(self, predicate, what, timeout=600):
         """Poll `predicate`, seldom enough to leave the CPU to the guests. No server may end."""
@@ -73,8 +83,14 @@ class Host:
         say(f"waiting for {what}")
         deadline = time.monotonic() + timeout
         while not (value := predicate()):
-            for server in self._servers:
-                assert server.running, f"{server.command[0]} ended:\n{server.log()[-3000:]}"
+            for name in (server.name for server in SERVERS.iterdir()):
+                assert _runs(name), f"{name} ended:\n{(LOGS / f'{name}.log').read_text()[-3000:]}"
             assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
             time.sleep(1)
         return value
+
+
+def _runs(server):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(int((SERVERS / server).read_text())).status() != psutil.STATUS_ZOMBIE
+    return False

@@ -79,12 +79,15 @@ def has_kvm():
 
 class Hypervisor:
     def __init__(self, host):
-        self._authority = authority("libvirt")
-        self._pool = empty(SCRATCH / "pool")
+        self._host = host
+        self._pool, self._client = SCRATCH / "pool", SCRATCH / "libvirt-client"
+
+    def start(self):
+        host = self._host
         self._configure(host)
         host.serve("libvirtd", "--listen")
         host.until(lambda: listening(TLS_PORT), "libvirtd", 60)
-        os.link(DISK, self._pool / DISK.name)
+        os.link(DISK, empty(self._pool) / DISK.name)
         self.virsh("pool-create-as", STORAGE_POOL, "dir", "--target", self._pool)
 
     def _configure(self, host):
@@ -92,8 +95,12 @@ class Hypervisor:
         host.replace_folder("/var/lib/libvirt")
         host.replace_folder("/var/cache/libvirt")
         host.replace_folder("/var/log/libvirt/qemu", empty(CONSOLES))
-        server = self._authority.issue("libvirtd", x509.IPAddress(ipaddress.ip_address(ADDRESS)))
-        (config / "ca.crt").write_bytes(self._authority.cert)
+        ca, address = authority("libvirt"), x509.IPAddress(ipaddress.ip_address(ADDRESS))
+        server, client = ca.issue("libvirtd", address), ca.issue("adapter")
+        (empty(self._client) / "cacert.pem").write_bytes(ca.cert)
+        (self._client / "clientcert.pem").write_bytes(client.cert)
+        (self._client / "clientkey.pem").write_bytes(client.key)
+        (config / "ca.crt").write_bytes(ca.cert)
         (config / "tls.crt").write_bytes(server.cert)
         (config / "tls.key").write_bytes(server.key)
         (config / "libvirtd.conf").write_text(DAEMON)
@@ -109,12 +116,7 @@ class Hypervisor:
 
     def client_files(self):
         """What a client needs in the folder that its URI gives as `pkipath`."""
-        client = self._authority.issue("adapter")
-        return {
-            "cacert.pem": self._authority.cert.decode(),
-            "clientcert.pem": client.cert.decode(),
-            "clientkey.pem": client.key.decode(),
-        }
+        return {path.name: path.read_text() for path in self._client.iterdir()}
 
     def virsh(self, *arguments, **options):
         return run("virsh", "--quiet", "--connect=qemu:///system", *arguments, **options)
@@ -122,6 +124,9 @@ class Hypervisor:
     def guests(self):
         """Their names, whether they run or not."""
         return set(self.virsh("list", "--all", "--name").split())
+
+    def is_on(self, guest):
+        return guest in self.virsh("list", "--name").split()
 
     def volumes(self):
         """The files of the storage pool, whether libvirt knows of them or not."""

@@ -1,14 +1,17 @@
-"""A hypervisor and a cluster with one Node, `system`, that no pool scales."""
+"""A hypervisor, a cluster with one Node that no pool scales, and a server that is switched off."""
 
 import contextlib
 
 from tests.vm.cluster import Cluster, is_ready
 from tests.vm.commands import CommandError
+from tests.vm.disk import DISK
 from tests.vm.folders import LOGS
 from tests.vm.host import Host
 from tests.vm.hypervisor import Hypervisor
 
 SYSTEM = "system"
+METAL = "metal"  # stands for a physical server
+METAL_LABELS = {"example.com/hardware": "metal"}
 
 
 class Lab:
@@ -18,11 +21,35 @@ class Lab:
         self.cluster = Cluster(self.host)
         self.until = self.host.until
 
-    def start_system_node(self):
-        self.hypervisor.boot(SYSTEM, self.cluster.cloud_config(), cpus=2, gibibytes=4)
+    def start(self):
+        cluster, hypervisor = self.cluster, self.hypervisor
+        for part in (self.host, hypervisor, cluster):
+            part.start()
+        labels = (f"--node-labels={key}={value}" for key, value in METAL_LABELS.items())
+        hypervisor.boot(SYSTEM, cluster.cloud_config(), cpus=2, gibibytes=4)
+        hypervisor.boot(METAL, cluster.cloud_config(*labels), cpus=1, gibibytes=2)
         self.ready_node(SYSTEM)
-        # From here on, a guest can join only with a token that the adapter made.
-        self.cluster.kubectl("delete", "secrets", "--namespace=kube-system", *self.cluster.tokens())
+        self.ready_node(METAL)
+        # From here on, a new guest can join only with a token that the adapter made.
+        cluster.kubectl("delete", "secrets", "--namespace=kube-system", *cluster.tokens())
+        # The server is installed now. At its next boot, only its kubelet's certificate lets it in.
+        hypervisor.shell(METAL, "touch /etc/cloud/cloud-init.disabled; sync")
+        hypervisor.virsh("destroy", METAL)
+        cluster.kubectl("delete", "node", METAL)
+
+    def pool_guests(self):
+        """The guests that the adapter has made."""
+        return self.hypervisor.guests() - {SYSTEM, METAL}
+
+    def pool_volumes(self):
+        """The files of the storage pool that are not the lab's own, all of which must be there."""
+        own = {
+            DISK.name,
+            *(f"{g}{end}" for g in (SYSTEM, METAL) for end in (".qcow2", "-seed.img")),
+        }
+        volumes = self.hypervisor.volumes()
+        assert own <= volumes
+        return volumes - own
 
     def ready_node(self, guest, meanwhile=lambda: None):
         """Wait for a guest's Node to be Ready, and return it. `meanwhile` runs at each look."""

@@ -17,6 +17,7 @@ from tests.vm.lab import SYSTEM
 
 ADAPTERS = "--selector=app.kubernetes.io/component=adapter"
 CLIENT_FILES = "/run/secrets/libvirt"
+EMULATED = "guests are emulated"  # a fair warning, on a machine without KVM
 HOPELESS = {"CrashLoopBackOff", "CreateContainerConfigError", "ErrImagePull", "ImagePullBackOff"}
 
 
@@ -85,8 +86,8 @@ def local_volume(name):
 
 
 class Release:
-    def __init__(self, lab, logs):
-        self._lab, self._cluster, self._logs = lab, lab.cluster, logs
+    def __init__(self, lab):
+        self._lab, self._cluster = lab, lab.cluster
 
     def install(self, values):
         """Install or upgrade it, with `values` over the lab's own, and wait for its pods."""
@@ -101,17 +102,24 @@ class Release:
             *map(local_volume, volumes),
         )
         chart.install(self._cluster, values)
-        count = values["adapter"]["replicas"] + len(volumes) + 1
-        self._lab.until(lambda: self._has_ready_pods(count), "the chart's pods", 900)
+        self._lab.until(self._is_rolled_out, "the chart's pods", 900)
 
     def hasten_config(self):
         """A kubelet updates a pod's ConfigMap about once a minute, or when the pod changes."""
         self.kubectl("annotate", "pods", ADAPTERS, "--overwrite", f"changed-at={time.time()}")
 
-    def _has_ready_pods(self, count):
+    def _is_rolled_out(self):
         for pod, container in self.containers():
             waiting = container["state"].get("waiting", {})
             assert waiting.get("reason") not in HOPELESS, f"{pod}: {waiting}"
+        count = 0
+        for kind in ("deployments", "statefulsets"):
+            for workload in self._cluster.read(kind, NAMESPACE, "apis/apps/v1").values():
+                replicas, status = workload["spec"]["replicas"], workload["status"]
+                seen = status.get("observedGeneration") == workload["metadata"]["generation"]
+                if not seen or status.get("updatedReplicas") != replicas:
+                    return False
+                count += replicas
         return list(map(is_ready, self._cluster.read("pods", NAMESPACE).values())) == [True] * count
 
     def containers(self):
@@ -124,25 +132,28 @@ class Release:
 
     def log(self):
         """The events that the adapter's replicas have logged."""
-        return [json.loads(n) for n in self.kubectl("logs", ADAPTERS, "--tail=-1").splitlines()]
+        text = self.kubectl("logs", ADAPTERS, "--container=adapter", "--tail=-1")
+        return [json.loads(line) for line in text.splitlines()]
+
+    def alarms(self):
+        """The adapter's warnings and errors, and the containers that have had to start again."""
+        events = [e for e in self.log() if e["level"] != "info" and EMULATED not in str(e)]
+        return events + [status for _, status in self.containers() if status["restartCount"]]
+
+    def faults(self):
+        """What `doctor` finds wrong."""
+        findings = self.command("doctor", "--timeout=2m")["findings"]
+        return [f for f in findings if f["severity"] != "note" and EMULATED not in str(f)]
 
     def command(self, *arguments):
         """Run one of the adapter's commands in its pod, and return the JSON that it prints."""
         command = ("autoscaler-adapter", *arguments, "--output=json")
         return json.loads(self.kubectl("exec", f"deployment/{RELEASE}", "--", *command))
 
-    def save_logs(self):
-        self._logs.mkdir(exist_ok=True)
+    def save_logs(self, folder):
+        folder.mkdir(exist_ok=True)
         for pod, container in self.containers():
             for run, flags in (("", []), ("-previous", ["--previous"])):
                 with contextlib.suppress(CommandError):
                     text = self.kubectl("logs", pod, container["name"], *flags)
-                    (self._logs / f"{pod}-{container['name']}{run}.log").write_text(text)
-
-    def remove(self):
-        """Leave the cluster as it was, for another first install."""
-        flags = (f"--namespace={NAMESPACE}", "--ignore-not-found")
-        chart.helm("uninstall", RELEASE, *flags, kubeconfig=self._cluster.kubeconfig)
-        self.kubectl("delete", "namespace", NAMESPACE, "--ignore-not-found", "--timeout=5m")
-        self.kubectl("delete", "persistentvolumes", "--all", "--timeout=5m")
-        self._lab.hypervisor.shell(SYSTEM, "rm -rf /volumes")
+                    (folder / f"{pod}-{container['name']}{run}.log").write_text(text)

@@ -1,0 +1,47 @@
+"""A Deployment of one pod, which takes over half of a guest."""
+
+from tests.vm.cluster import is_ready
+from tests.vm.images import PAUSE
+
+CONTAINER = {
+    "name": "job",
+    "image": PAUSE,
+    "command": ["sh", "-c", "echo at work; exec sleep infinity"],
+    "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}},
+}
+
+
+class Job:
+    def __init__(self, lab, name):
+        self._lab, self._name = lab, name
+
+    def deploy(self, **placement):
+        """The keywords are fields of the pod's spec."""
+        labels = {"app": self._name}
+        pod = {"containers": [CONTAINER], "terminationGracePeriodSeconds": 1, **placement}
+        spec = {
+            "selector": {"matchLabels": labels},
+            "template": {"metadata": {"labels": labels}, "spec": pod},
+        }
+        kind = {"apiVersion": "apps/v1", "kind": "Deployment"}
+        self._lab.cluster.apply({**kind, "metadata": {"name": self._name}, "spec": spec})
+
+    def delete(self):
+        self._lab.cluster.kubectl("delete", "deployment", self._name, "--ignore-not-found")
+
+    def pods(self):
+        return self._lab.cluster.read("pods", "default", labelSelector=f"app={self._name}")
+
+    def running_on(self, node):
+        """Wait for its pod to run on that Node and to print its line. Returns the pod's name."""
+
+        def names():
+            pods = self.pods().items()
+            return [n for n, pod in pods if pod["spec"].get("nodeName") == node and is_ready(pod)]
+
+        def has_printed():
+            return self._lab.cluster.kubectl("logs", name) == "at work\n"
+
+        (name,) = self._lab.until(names, f"the pod to run on {node}", 240)
+        self._lab.until(has_printed, "the pod's output", 60)
+        return name
