@@ -1,0 +1,145 @@
+"""Requests to the Proxmox API, and the tasks that they start."""
+
+import asyncio
+import hashlib
+import ssl
+from functools import cached_property
+from typing import Any
+from urllib.parse import quote
+
+import httpx2
+
+from autoscaler_adapter.drivers import DriverError, ErrorKind
+from autoscaler_adapter.drivers.backends.proxmox.errors import ApiError
+from autoscaler_adapter.drivers.backends.proxmox.settings import ProxmoxSettings
+
+Json = dict[str, Any]
+
+_FIRST_POLL, _LONGEST_POLL = 0.05, 2.0
+# pveproxy closes a connection that is idle for five seconds.
+_LIMITS = httpx2.Limits(max_connections=16, keepalive_expiry=2)
+
+
+class Api:
+    """`doing` completes "cannot ..." in the message of an error."""
+
+    def __init__(self, settings: ProxmoxSettings) -> None:
+        self._settings = settings
+
+    async def close(self) -> None:
+        if "_http" in vars(self):
+            await self._http.aclose()
+
+    async def get(self, doing: str, path: str, /, **query: str | int) -> Any:
+        return await self._request(doing, "GET", path, params=query)
+
+    async def write(self, doing: str, method: str, path: str, values: Json) -> None:
+        """Returns once the task has ended, if the request starts one."""
+        place = "params" if method == "DELETE" else "data"  # Proxmox refuses a DELETE with a body
+        await self._wait(doing, await self._request(doing, method, path, **{place: values}))
+
+    async def upload_iso(self, doing: str, path: str, name: str, image: bytes) -> None:
+        # Proxmox reads the fields in this order only, and before the file.
+        checksum = hashlib.sha256(image).hexdigest()
+        fields = {"content": "iso", "checksum-algorithm": "sha256", "checksum": checksum}
+        files = {"filename": (name, image, "application/octet-stream")}
+        await self._wait(doing, await self._request(doing, "POST", path, data=fields, files=files))
+
+    async def is_free(self, vmid: int) -> bool:
+        """Unlike a listing, this also counts the guests that the token may not see."""
+        try:
+            await self.get(f"look up the VMID {vmid}", "cluster/nextid", vmid=vmid)
+        except ApiError as error:
+            if error.status == httpx2.codes.BAD_REQUEST:
+                return False
+            raise
+        return True
+
+    async def require(self, privilege: str, path: str) -> None:
+        """For the listings that leave out, with no error, what the token may not see."""
+        held = await self.get("read the token's permissions", "access/permissions", path=path)
+        if not any(privileges.get(privilege) for privileges in held.values()):  # 1: it propagates
+            hint = "grant it, with propagation, to the token's user and to a separated token too"
+            raise DriverError(ErrorKind.AUTH, f"the token lacks {privilege} on {path}", hint)
+
+    async def _wait(self, doing: str, upid: str | None) -> None:
+        if upid is None:
+            return
+        # The task may run on another host than the request named, as an upload's does.
+        path, delay = f"nodes/{upid.split(':')[1]}/tasks/{quote(upid, safe='')}/status", _FIRST_POLL
+        try:
+            while (task := await self.get(f"follow the task to {doing}", path))[
+                "status"
+            ] != "stopped":
+                await asyncio.sleep(delay)
+                delay = min(2 * delay, _LONGEST_POLL)
+        except asyncio.CancelledError as cancelled:
+            cancelled.add_note(f"the task to {doing} goes on")
+            raise
+        if task["exitstatus"] != "OK" and not task["exitstatus"].startswith("WARNINGS: "):
+            raise ApiError(doing, task["exitstatus"])
+
+    async def _request(self, doing: str, method: str, path: str, **content: Any) -> Any:
+        try:
+            reply = await self._http.request(method, path, **content)
+        except httpx2.HTTPError as error:
+            raise self._no_reply(doing, error) from error
+        try:
+            body = reply.json()
+        except ValueError:
+            body = None
+        body = body if isinstance(body, dict) else {}
+        if reply.is_error:
+            # Older versions give the message only in the status line.
+            details = [f"{key}: {why}" for key, why in (body.get("errors") or {}).items()]
+            message = " ".join([body.get("message") or reply.reason_phrase, *details])
+            raise ApiError(doing, message, reply.status_code)
+        if "data" not in body:
+            cause = f"cannot {doing}: the reply (HTTP {reply.status_code}) is not Proxmox's"
+            raise DriverError(ErrorKind.TRANSIENT, cause, "check driver.endpoint and its port")
+        return body["data"]
+
+    def _no_reply(self, doing: str, error: httpx2.HTTPError) -> DriverError:
+        endpoint = self._settings.endpoint
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            self._trust(self._tls)  # the file may have been renewed
+            hint = "set driver.caFile to its CA, and use a host name that the certificate has"
+            return DriverError(ErrorKind.INVALID, f"cannot trust {endpoint}: {error}", hint)
+        if isinstance(error, httpx2.TimeoutException):
+            cause = f"cannot {doing}: {endpoint} did not answer in {self._settings.timeout:g}s"
+            return DriverError(ErrorKind.TRANSIENT, cause)
+        if isinstance(error, httpx2.ConnectError):
+            hint = "check driver.endpoint; the API's port is usually 8006"
+            return DriverError(ErrorKind.TRANSIENT, f"cannot reach {endpoint}: {error}", hint)
+        return DriverError(ErrorKind.TRANSIENT, f"cannot {doing}: {endpoint} broke off the reply")
+
+    @cached_property
+    def _http(self) -> httpx2.AsyncClient:
+        settings = self._settings
+        return httpx2.AsyncClient(
+            base_url=f"{settings.endpoint}/api2/json/",
+            headers={"Authorization": f"PVEAPIToken={settings.token_id}={settings.token_secret}"},
+            verify=self._tls,
+            timeout=httpx2.Timeout(settings.timeout, pool=None),
+            limits=_LIMITS,
+        )
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        # Python 3.13's default context would refuse Proxmox's own CA for its lack of a key usage.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._trust(context)
+        return context
+
+    def _trust(self, context: ssl.SSLContext) -> None:
+        if (path := self._settings.ca_file) is None:
+            context.load_default_certs()
+            return
+        try:
+            context.load_verify_locations(cadata=path.read_bytes().decode("ascii", "ignore"))
+        except (OSError, ValueError) as error:
+            malformed = isinstance(error, ssl.SSLError | ValueError)
+            why = "it holds no PEM certificate" if malformed else getattr(error, "strerror", "")
+            hint = "give a copy of a host's /etc/pve/pve-root-ca.pem, or of your own CA"
+            cause = f"cannot use driver.caFile {path}: {why}"
+            raise DriverError(ErrorKind.INVALID, cause, hint) from error

@@ -1,0 +1,631 @@
+"""The Proxmox driver, on fakepve."""
+
+import asyncio
+import itertools
+import json
+import re
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from autoscaler_adapter.conformance import Conformance, Rig
+from autoscaler_adapter.core.model.join import JoinMethod, JoinSpec
+from autoscaler_adapter.core.nodes.join import join_for
+from autoscaler_adapter.drivers import CreateRequest, DriverError, ErrorKind, PoolContext, State
+from autoscaler_adapter.drivers.backends.proxmox import Proxmox, ProxmoxSettings, claims
+from tests.drivers.fakes.proxmox import SECRET, TOKEN_ID, USER, proxmox_cluster
+from tests.support.certificates import authority
+
+NODE = {"cpu": "1", "memory": "1Gi"}
+# Proxmox takes no digest for these.
+UNCONDITIONAL = re.compile(r"POST .*/status/(start|stop)|DELETE nodes/\w+/qemu/\d+")
+
+
+@pytest.fixture
+def pve(tmp_path):
+    with proxmox_cluster(tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+async def make_driver(pve, tmp_path):
+    drivers = []
+
+    def make(cluster="test", pool="pool", node=NODE, **keys):
+        context = PoolContext(
+            cluster=cluster, pool=pool, node=node, config_dir=tmp_path, data_dir=tmp_path
+        )
+        drivers.append(Proxmox(ProxmoxSettings.model_validate(pve.driver(**keys)), context))
+        return drivers[-1]
+
+    yield make
+    for driver in drivers:
+        await driver.close()
+
+
+async def states(driver):
+    return {machine.name: machine.state for machine in await driver.list_machines()}
+
+
+async def failure(call):
+    with pytest.raises(DriverError) as caught:
+        await call
+    return caught.value.fault
+
+
+async def cut(pve, call, at):
+    """End `call`, as a kill would, once Proxmox has acted on a request for which `at` is true.
+
+    Returns that request, or None if the call ended first.
+    """
+    loop, task, last = asyncio.get_running_loop(), asyncio.create_task(call), []
+
+    def after(request):
+        if not last and at(request):
+            last.append(request)
+            loop.call_soon_threadsafe(task.cancel)
+
+    pve.after = after
+    with suppress(asyncio.CancelledError):
+        await task
+    pve.after = lambda request: None
+    claims._claims.clear()
+    return last[0] if last else None
+
+
+def nth(number):
+    count = itertools.count(1)
+    return lambda request: next(count) == number
+
+
+def ending(text):
+    return lambda request: request.endswith(text)
+
+
+def add_stranger(pve, vmid, name="stranger", **options):
+    """Returns a check that nobody has touched it."""
+    vm = pve.add_vm(vmid, name, **{"status": "running"} | options)
+    before = dict(vm.config), vm.status
+    return lambda: vm in pve.vms and (vm.config, vm.status) == before and not vm.pending
+
+
+def require_one_whole_machine(pve):
+    [vm] = pve.machines()
+    assert (vm.status, vm.config["onboot"], len(pve.everything())) == ("running", "1", 3)
+    assert json.loads(pve.seed_of(vm)["meta-data"])["instance-id"] in vm.config["smbios1"]
+
+
+class ProxmoxRig(Rig):
+    def __init__(self, pve):
+        self.pve = pve
+        self.driver = {"type": "proxmox", **pve.driver()}
+
+    def provider_ids(self):
+        configs = (vm.config["smbios1"] for vm in self.pve.machines())
+        return [f"proxmox://{re.search(r'uuid=([^,]+)', text)[1]}" for text in configs]
+
+    @contextmanager
+    def without_capacity(self):
+        self.pve.storages["ceph"]["avail"] = 0
+        yield
+        del self.pve.storages["ceph"]["avail"]
+
+    @contextmanager
+    def throttling(self):
+        self.pve.fail(
+            "POST", "/clone", 500, "cfs-lock 'storage-ceph' error: got lock request timeout"
+        )
+        yield
+        self.pve.failures.clear()
+
+    @contextmanager
+    def rejecting_credentials(self):
+        secret = self.pve.apitokens.pop(TOKEN_ID)
+        yield
+        self.pve.apitokens[TOKEN_ID] = secret
+
+    def lose_next_reply(self):
+        first = nth(1)
+        self.pve.after = lambda line: re.search("/clone$|^DELETE .*/qemu/", line) and first(line)
+
+
+class TestProxmox(Conformance):
+    @pytest.fixture
+    def rig(self, pve):
+        return ProxmoxRig(pve)
+
+
+async def test_a_machine_is_a_clone_with_a_seed_that_joins(pve, make_driver):
+    pve.template.config |= {"sockets": 2, "vcpus": 3, "balloon": 512, "protection": 1}
+    node = {"cpu": "1500m", "memory": "500M"}
+    driver = make_driver(node=node, userData="#!/bin/sh\necho 'héllo'\n")
+    spec = JoinSpec(method=JoinMethod.KUBEADM, server="https://127.0.0.1:6443")
+    token, ca = "abcdef.0123456789abcdef", authority().cert
+    join = join_for(spec, name="no", labels={}, taints=(), token=token, ca=ca, version="v1.34.0")
+    await driver.create_from(CreateRequest(name="no", join=join))
+
+    [vm], [listed] = pve.machines(), await driver.list_machines()
+    uuid = listed.provider_id.removeprefix("proxmox://")
+    assert (listed.name, listed.state, listed.incarnation) == ("no", State.RUNNING, "")
+    assert (vm.name, vm.vmid in pve.pools["kubernetes"]) == ("no", True)
+    assert vm.config["smbios1"] == f"family=nodes,uuid={uuid}"
+    assert vm.config["ide2"] == f"seeds:iso/no_{vm.vmid}_{uuid}.iso,media=cdrom"
+    sizes = [vm.config[key] for key in ("sockets", "cores", "vcpus", "memory", "balloon")]
+    assert (sizes, vm.config["protection"]) == (["1", "2", "2", "477", "477"], "0")
+    seed = pve.seed_of(vm)
+    assert json.loads(seed["meta-data"]) == {"instance-id": uuid, "local-hostname": "no"}
+    assert seed["user-data"] == join.user_data(driver.settings.user_data, listed.provider_id)
+    assert [
+        path for _, path, body in pve.requests if token.encode() in body and b"CIDATA" not in body
+    ] == []
+
+    pve.requests.clear()
+    await driver.create("no")
+    await driver.delete("no", "proxmox://another")
+    assert pve.writes() == []
+    await driver.delete("no", listed.provider_id)
+    assert pve.everything() == []
+
+
+async def test_a_full_clone_of_a_template_without_a_cloud_init_drive(pve, make_driver):
+    del pve.template.config["ide2"]
+    pve.allow("/storage/local-lvm", "PVEDatastoreUser")
+    driver = make_driver(storage="local-lvm", node={})
+    await asyncio.gather(driver.create("a"), driver.create("b"))
+    for vm in pve.machines():
+        assert vm.node == "pve1", "a clone cannot go to another host's local storage"
+        assert vm.config["scsi0"].startswith("local-lvm:")
+        assert vm.config["scsi30"].startswith("seeds:iso/")
+        assert (vm.config["cores"], vm.config["memory"]) == (2, 1024)
+
+
+async def test_the_description_is_the_template_under_the_pools_size(pve, make_driver):
+    described = await make_driver(node={}).describe()
+    disk = str(20 * 2**30)
+    node = {"cpu": "2", "memory": "1024Mi", "arch": "amd64", "ephemeralStorage": disk}
+    assert (described.node, described.warnings) == (node, [])
+
+    pve.template.config |= {"arch": "aarch64", "sockets": 2, "memory": "current=2048"}
+    described = await make_driver(node={}, hosts=["pve2", "pve9"]).describe()
+    assert described.node == node | {"cpu": "4", "memory": "2048Mi", "arch": "arm64"}
+    assert described.warnings == [
+        "a host gets no machines: pve9 is not among the hosts (pve1, pve2)"
+    ]
+    assert (await make_driver(node={"cpu": "3"}).describe()).node["cpu"] == "3"
+
+
+async def test_a_machine_keeps_its_provider_id_when_the_form_changes(pve, make_driver):
+    await make_driver(providerID="proxmox://home/{vmid}").create("a")
+    driver = make_driver(providerID="k3s://{name}")
+    await driver.create("b")
+    a, b = await driver.list_machines()
+    assert (a.provider_id, b.provider_id) == (f"proxmox://home/{pve.machines()[0].vmid}", "k3s://b")
+    assert "" != a.incarnation != b.incarnation
+
+
+# Crashes
+
+
+async def test_a_create_that_is_cut_at_any_request_is_finished_or_removed(pve, make_driver):
+    driver = make_driver(**pve.go_local())
+    pve.vm(9001).config |= {"protection": 1, "onboot": 1}
+    for number in itertools.count(1):
+        last = await cut(pve, driver.create("a"), nth(number))
+        if last is None:
+            break
+        assert bool(await states(driver)) == bool(pve.everything()), last
+        # Every write is followed by a read, so each state is both finished and removed.
+        if not last.startswith("GET"):
+            await driver.create("a")
+            require_one_whole_machine(pve)
+        await driver.delete("a", "")
+        assert pve.everything() == [], last
+    assert number > 20
+
+
+async def test_a_delete_that_is_cut_at_any_request_is_finished(pve, make_driver):
+    driver = make_driver(**pve.go_local())
+    await driver.create("a")
+    for number in itertools.count(1):
+        pve.requests.clear()
+        if not (last := await cut(pve, driver.delete("a", ""), nth(number))):
+            break
+        assert bool(await states(driver)) == bool(pve.everything()), last
+        if pve.writes():
+            await driver.delete("a", "")
+            assert pve.everything() == [], last
+            await driver.create("a")
+    assert number > 12
+
+
+@pytest.mark.parametrize("verb", ["create", "delete"])
+async def test_a_clone_without_a_name_is_listed_and_waited_for(pve, make_driver, verb):
+    driver = make_driver()
+    call = {"create": lambda: driver.create("a"), "delete": lambda: driver.delete("a", "")}[verb]
+    pve.held.add("qmclone")
+    await cut(pve, driver.create("a"), ending("/clone"))
+    [vm] = pve.machines()
+    assert vm.config == {"lock": "clone"}
+    assert await states(driver) == {"a": State.CREATING}
+    assert await states(make_driver(pool="other")) == {}
+
+    pve.requests.clear()
+    fault = await failure(call())
+    assert (fault.kind, pve.writes()) == (ErrorKind.BUSY, [])
+    assert fault.message.startswith(f"VM {vm.vmid} is being cloned or destroyed")
+
+    pve.finish_tasks()
+    await call()
+    assert pve.machines() == ([vm] if verb == "create" else [])
+    assert len(pve.everything()) == (3 if verb == "create" else 0)
+
+
+async def test_a_clone_that_appears_after_its_seed_was_deleted_is_listed(pve, make_driver):
+    driver = make_driver()
+    await cut(pve, driver.create("a"), ending("/clone"))
+    pve.isos.clear()
+    assert await states(driver) == {"a": State.CREATING}
+    await driver.delete("a", "")
+    assert pve.everything() == []
+
+
+async def test_a_create_that_moves_to_another_host_leaves_no_seed_behind(pve, make_driver):
+    keys = pve.go_local()
+    await cut(pve, make_driver(hosts=["pve1"], **keys).create("a"), ending("/upload"))
+    large = pve.add_vm(100, "large", status="running", config={"memory": 6000})
+    await make_driver(**keys).create("a")
+    pve.destroy(large)
+    require_one_whole_machine(pve)
+    assert [host for host, _ in pve.isos] == ["pve2"]
+
+
+async def test_a_machine_under_way_is_never_listed_as_anything_but_creating(pve, make_driver):
+    driver = make_driver()
+    pve.held.add("imgcopy")
+    create = asyncio.create_task(driver.create("a"))
+    while not (seen := await states(driver)):
+        assert not create.done()
+    assert seen == {"a": State.CREATING}
+    pve.held.clear()
+    await create
+
+
+# Strangers and races
+
+
+@pytest.mark.parametrize("verb", ["create", "delete"])
+@pytest.mark.parametrize("limited", [True, False], ids=["limited token", "token for all VMs"])
+async def test_a_stranger_that_takes_the_vmid_at_any_request_is_left_alone(
+    pve, make_driver, verb, limited
+):
+    """A limited token is tried only where the driver's own check cannot help."""
+    if not limited:
+        pve.allow("/vms", "AdapterMachines")
+    driver = make_driver(vmids="5000-5000", hosts=["pve1"])
+    calls = {"create": lambda: driver.create("a"), "delete": lambda: driver.delete("a", "")}
+    if verb == "delete":
+        await driver.create("a")
+    requests = []
+    pve.before = requests.append
+    await calls[verb]()
+    pve.before = lambda request: None
+    await driver.delete("a", "")
+    points = [
+        n for n, line in enumerate(requests, 1) if bool(UNCONDITIONAL.fullmatch(line)) == limited
+    ]
+    assert points
+
+    for number in points:
+        if verb == "delete":
+            await driver.create("a")
+        checks = []
+
+        def take_over(request, due=nth(number), checks=checks):  # noqa: B008
+            if due(request):
+                was = pve.vm(5000)
+                if was:
+                    pve.destroy(was)
+                checks.append(add_stranger(pve, 5000, "a", status=was.status if was else "stopped"))
+
+        pve.before = take_over
+        with suppress(DriverError):
+            await calls[verb]()
+        await driver.delete("a", "")
+        assert checks[0](), requests[number - 1]
+        assert (pve.everything(), await states(driver)) == ([5000], {})
+        pve.destroy(pve.vm(5000))
+
+
+@pytest.mark.parametrize("nameless", [False, True])
+async def test_a_lost_race_for_a_vmid_ends_with_another(pve, make_driver, nameless):
+    driver, checks = make_driver(vmids="5000-5001"), []
+
+    def take_it_first(request):
+        if request.endswith("/clone") and not checks:
+            [(_, seed)] = pve.isos
+            checks.append(add_stranger(pve, int(seed.split("_")[1]), status="stopped"))
+
+    pve.before = take_it_first
+    assert (await failure(driver.create("a"))).kind is ErrorKind.BUSY
+    [stranger] = pve.machines()
+    if nameless:
+        config, stranger.config = stranger.config, {"lock": "clone"}
+        assert (await failure(driver.create("a"))).kind is ErrorKind.BUSY
+        stranger.config = config
+    await driver.create("a")
+    assert checks[0]()
+    pve.destroy(stranger)
+    require_one_whole_machine(pve)
+
+
+async def test_a_race_that_is_lost_inside_the_task_is_retried(pve, make_driver):
+    driver, task = make_driver(), pve.task
+
+    async def lose(node, ttype, *arguments, vm=None, **options):
+        upid = await task(node, ttype, *arguments, vm=vm, **options)
+        if ttype == "qmclone":
+            await asyncio.sleep(0)
+            pve.destroy(vm)
+            pve.tasks[upid]["exitstatus"] = (
+                f"unable to create VM {vm.vmid}: config file already exists"
+            )
+        return upid
+
+    pve.task = lose
+    assert (await failure(driver.create("a"))).kind is ErrorKind.BUSY
+    del pve.task
+    await driver.create("a")
+    require_one_whole_machine(pve)
+
+
+async def test_pools_that_share_a_range_never_ask_for_one_vmid(pve, make_driver):
+    pve.add_ct(5000, "container")
+    pve.add_vm(5001, "hidden")
+    allowed = pve.allowed
+    pve.allowed = lambda user, path, privilege: (
+        path != "/vms/5001" and allowed(user, path, privilege)
+    )
+    drivers = [make_driver(pool=pool, vmids="5000-5005") for pool in ("one", "two")]
+    await asyncio.gather(*(driver.create(name) for driver in drivers for name in "ab"))
+    assert [await states(d) for d in drivers] == [{"a": State.RUNNING, "b": State.RUNNING}] * 2
+    fault = await failure(drivers[0].create("c"))
+    assert str(fault) == "quota: every VMID in 5000-5005 is taken; widen driver.vmids"
+
+
+async def test_two_leaders_at_once_make_one_machine(pve, make_driver):
+    old, new = make_driver(), make_driver()
+    await asyncio.gather(old.create("a"), new.create("a"), return_exceptions=True)
+    await new.create("a")
+    require_one_whole_machine(pve)
+
+
+async def test_a_second_copy_that_never_ran_is_destroyed(pve, make_driver):
+    await cut(pve, make_driver(vmids="5001-5001").create("a"), ending("/clone"))
+    pve.isos.clear()
+    await make_driver(vmids="5000-5000").create("a")
+    assert len(pve.machines()) == 2
+    driver = make_driver()
+    assert await states(driver) == {"a": State.RUNNING}
+    await driver.create("a")
+    require_one_whole_machine(pve)
+
+
+async def test_copies_and_other_pools_are_strangers_and_edits_disown_nothing(pve, make_driver):
+    driver = make_driver()
+    await driver.create("a")
+    [vm], [listed] = pve.machines(), await driver.list_machines()
+    restored = add_stranger(pve, 5000, "a", config=vm.config)
+    for other in (make_driver(pool="other"), make_driver(cluster="other")):
+        assert await states(other) == {}
+        await other.delete("a", "")
+
+    vm.node, vm.name = "pve2", "renamed"
+    vm.config |= {"name": "renamed", "description": "my notes"}
+    assert await driver.list_machines() == [listed]
+    await driver.delete("a", listed.provider_id)
+    assert restored()
+    assert pve.everything() == [5000]
+
+
+async def test_what_an_administrator_does_to_a_vm_shows(pve, make_driver):
+    driver = make_driver()
+    await driver.create("a")
+    [vm] = pve.machines()
+    pve.requests.clear()
+    pve.snapshot_lock(vm.vmid, "backup")
+    assert "is locked (backup)" in (await failure(driver.delete("a", ""))).message
+    pve.unlock(vm.vmid)
+    vm.config["protection"] = 1
+    assert "is protected" in (await failure(driver.delete("a", ""))).message
+    vm.status = "stopped"
+    await driver.create("a")
+    assert (await states(driver), pve.writes()) == ({"a": State.STOPPED}, [])
+    pve.destroy(vm)
+    [listed] = await driver.list_machines()
+    assert (listed.state, listed.backend_state) == (State.UNKNOWN, "only its seed exists")
+
+
+async def test_a_listing_reads_no_config_of_a_vm_that_still_runs(pve, make_driver):
+    driver = make_driver()
+    await driver.create("a")
+    await driver.list_machines()
+    pve.requests.clear()
+    assert await states(driver) == {"a": State.RUNNING}
+    assert [path for _, path, _ in pve.requests if path.endswith("/config")] == []
+
+
+# Hosts
+
+
+async def test_machines_spread_and_fill_what_is_free(pve, make_driver):
+    pve.add_vm(100, "running", node="pve1", status="running", config={"memory": 2048})
+    pve.add_vm(101, "stopped", node="pve1", config={"memory": 8192})
+    pve.add_ct(102, "container", node="pve2", status="running", config={"memory": 2048})
+    pools = [make_driver(pool=pool, node={"memory": "2Gi"}) for pool in ("one", "two")]
+    creates = (driver.create(name) for name in "abc" for driver in pools)
+    errors = [e for e in await asyncio.gather(*creates, return_exceptions=True) if e]
+    assert [error.fault.kind for error in errors] == [ErrorKind.CAPACITY] * 2
+    assert (
+        sorted(vm.node for vm in pve.machines() if vm.vmid >= 5000) == ["pve1"] * 2 + ["pve2"] * 2
+    )
+
+
+@pytest.mark.parametrize("noticed", [True, False], ids=["offline", "not yet marked offline"])
+async def test_a_host_that_is_unreachable_holds_up_only_its_own_machines(pve, make_driver, noticed):
+    driver = make_driver()
+    await driver.create("a")
+    await driver.create("b")
+    assert [vm.node for vm in pve.machines()] == ["pve1", "pve2"]
+    if noticed:
+        pve.set_node_offline("pve2")
+    else:
+        pve.fail("GET", "/nodes/pve2/qemu", 595, "No route to host")
+    assert await states(driver) == {"a": State.RUNNING, "b": State.UNKNOWN}
+    pve.requests.clear()
+    for call in (driver.delete("b", ""), driver.create("b")):
+        assert (await failure(call)).message.endswith("is on pve2, which is unreachable")
+    assert pve.writes() == []
+    await driver.delete("a", "")
+    await driver.create("c")
+    assert {vm.name: vm.node for vm in pve.machines()} == {"b": "pve2", "c": "pve1"}
+
+
+async def test_a_host_that_is_unreachable_with_its_seeds_fails_the_listing(pve, make_driver):
+    driver = make_driver(**pve.go_local())
+    pve.add_vm(100, "out-of-range", node="pve2")
+    pve.set_node_offline("pve2")
+    await driver.create("a")
+    pve.set_node_offline("pve2", False)
+    await driver.create("b")
+    pve.set_node_offline("pve2")
+    message = (await failure(driver.list_machines())).message
+    assert re.match(r"cannot tell whether VM 5\d+ on pve2 is this pool's: pve2 is offline", message)
+
+
+async def test_a_template_on_a_host_that_is_unreachable_is_no_capacity(pve, make_driver):
+    pve.set_node_offline("pve1")
+    for hosts in (None, ["pve2"]):
+        fault = await failure(make_driver(hosts=hosts).create("a"))
+        assert fault.kind is ErrorKind.CAPACITY
+        assert fault.message.endswith("the template 9000 is on pve1, which is unreachable")
+
+
+# Rights and settings
+
+
+async def test_a_token_that_lost_its_rights_gets_an_error_and_not_an_empty_pool(pve, make_driver):
+    driver = make_driver()
+    await driver.create("a")
+    granted = pve.acl[USER]
+    pve.isos.clear()
+    for lose in (lambda: pve.revoke("VM.Audit"), lambda: pve.acl.update({USER: []})):
+        pve.acl[USER] = granted
+        lose()
+        for call in (driver.list_machines(), driver.delete("a", ""), driver.create("a")):
+            assert str(await failure(call)).startswith("auth: the token lacks VM.Audit on /vms")
+    assert len(pve.machines()) == 1
+
+
+async def test_a_vm_that_is_hidden_from_the_token_is_not_taken_for_gone(pve, make_driver):
+    driver = make_driver()
+    await driver.create("a")
+    [vm], allowed = pve.machines(), pve.allowed
+    pve.allowed = lambda user, path, right: path != f"/vms/{vm.vmid}" and allowed(user, path, right)
+    assert await states(driver) == {"a": State.UNKNOWN}
+    assert "hidden from the token" in (await failure(driver.delete("a", ""))).message
+    require_one_whole_machine(pve)
+
+
+async def test_each_documented_privilege_is_needed_and_named_when_it_is_missing(pve, make_driver):
+    driver, granted = make_driver(), pve.acl[USER]
+    unchecked = {"SDN.Audit", "SDN.Use", "VM.Config.Cloudinit"}
+    for privilege in sorted(set().union(*(held for _, held in granted)) - unchecked):
+        pve.revoke(privilege)
+        with pytest.raises(DriverError) as caught:  # noqa: PT012
+            await driver.create("a")
+            await driver.delete("a", "")
+        assert not caught.value.fault.kind.passes, privilege
+        # Proxmox does not name a privilege that it would take on either of two paths.
+        assert privilege in str(caught.value) or privilege == "VM.Allocate"
+        pve.acl[USER] = granted
+        await driver.delete("a", "")
+        assert pve.everything() == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"tokenSecret": "wrong-secret"}, "auth: .*check driver.tokenID and driver.tokenSecret"),
+        ({"caFile": None}, "invalid: cannot trust .*set driver.caFile"),
+        ({"caFile": "/missing.pem"}, "invalid: cannot use driver.caFile .*No such file"),
+        ({"caFile": __file__}, "invalid: cannot use driver.caFile .*no PEM certificate"),
+        ({"template": 9999}, "invalid: there is no VM 9999 .*correct driver.template"),
+        ({"template": 100}, "invalid: VM 100 is not a template"),
+        ({"isoStorage": "nfs"}, "invalid: there is no storage nfs"),
+        ({"isoStorage": "ceph"}, "invalid: the storage ceph takes no ISO images"),
+        ({"storage": "zfs"}, "invalid: no host can take a machine: pve1 has no storage zfs"),
+        ({"hosts": ["pve9"]}, r"invalid: .*pve9 is not among the hosts \(pve1, pve2\)"),
+        ({"node": {"cpu": "5"}}, "invalid: .*pve1 has fewer than 5 CPUs"),
+    ],
+)
+async def test_a_wrong_setting_is_named_before_anything_is_made(pve, make_driver, keys, expected):
+    pve.add_vm(100, "plain")
+    assert re.match(expected, str(await failure(make_driver(**keys).create("a"))))
+    assert pve.writes() == []
+
+
+async def test_a_ca_file_is_read_as_windows_saves_it_and_again_once_renewed(
+    pve, make_driver, tmp_path
+):
+    path = tmp_path / "ca.pem"
+    path.write_bytes(authority().cert)
+    driver = make_driver(caFile=str(path))
+    assert "cannot trust" in (await failure(driver.list_machines())).message
+    path.write_text(Path(pve.ca_file).read_text(), encoding="utf-8-sig", newline="\r\n")
+    with suppress(DriverError):
+        await driver.list_machines()
+    assert await states(driver) == {}
+
+
+@pytest.mark.parametrize(
+    ("status", "page", "expected"),
+    [(200, "<html>Log in</html>", "is not Proxmox's"), (502, "<html>Bad</html>", "Bad Gateway")],
+)
+async def test_a_proxys_page_is_no_listing(pve, make_driver, status, page, expected):
+    pve.fail("GET", "/cluster/resources", status, page, html=True)
+    assert expected in (await failure(make_driver().list_machines())).message
+
+
+async def test_a_task_with_warnings_has_succeeded_and_a_failed_one_says_why(pve, make_driver):
+    driver = make_driver()
+
+    def meddle(request):
+        for task in pve.tasklog:
+            if task.get("exitstatus") == "OK":
+                task["exitstatus"] = "WARNINGS: 1"
+        for vm in pve.machines():
+            vm.start_error = "start failed: cannot set up guest memory: Cannot allocate memory"
+
+    pve.before = meddle
+    fault = await failure(driver.create("a"))
+    assert re.match(r"capacity: cannot start VM 5\d+ on pve1: start failed", str(fault))
+    await driver.delete("a", "")
+    assert pve.everything() == []
+
+
+def test_the_log_and_the_database_have_no_secret(pve, make_adapter):
+    user_data = "#!/bin/sh\necho only-the-guest-may-know-this\n"
+    driver = {"type": "proxmox", **pve.driver(userData=user_data)}
+    adapter = make_adapter({"pool": {"node": None, "driver": driver}}, start=False)
+    adapter.command += ["--log-level", "debug"]
+    adapter.start().increase("pool", 1)
+    adapter.wait_running("pool", 1)
+    pve.fail("POST", "/upload", 500, f"refused {SECRET} echo only-the-guest-may-know-this")
+    adapter.increase("pool", 1)
+    adapter.until(lambda: "refused ***" in adapter.log())
+    shown = adapter.log() + str(
+        [list(adapter.db[c].find()) for c in adapter.db.list_collection_names()]
+    )
+    assert SECRET not in shown
+    assert "only-the-guest" not in shown
