@@ -274,10 +274,28 @@ async def test_a_create_that_moves_to_another_host_leaves_no_seed_behind(pve, ma
     keys = pve.go_local()
     await cut(pve, make_driver(hosts=["pve1"], **keys).create("a"), ending("/upload"))
     large = pve.add_vm(100, "large", status="running", config={"memory": 6000})
-    await make_driver(**keys).create("a")
+    driver = make_driver(**keys)
+    await driver.create("a")
     pve.destroy(large)
+    assert [(vm.node, vm.status) for vm in pve.machines()] == [("pve2", "running")]
+    await driver.delete("a", "")
+    assert pve.everything() == []
+
+
+async def test_a_storage_that_is_shared_but_not_marked_so_keeps_the_seed(pve, make_driver):
+    pve.storages["seeds"]["shared"] = 0
+    pve._place = lambda host, name: ("", name)
+    driver = make_driver()
+    await driver.create("a")
     require_one_whole_machine(pve)
-    assert [host for host, _ in pve.isos] == ["pve2"]
+    await driver.delete("a", "")
+    assert pve.everything() == []
+
+
+async def test_a_full_pool_says_which_hosts_were_skipped(pve, make_driver):
+    pve.set_node_offline("pve2")
+    fault = await failure(make_driver(node={"memory": "7Gi"}).create("a"))
+    assert re.fullmatch("capacity: no host has 7168 MiB .*; pve2 is offline", str(fault))
 
 
 async def test_a_machine_under_way_is_never_listed_as_anything_but_creating(pve, make_driver):

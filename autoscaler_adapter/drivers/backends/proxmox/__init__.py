@@ -117,11 +117,10 @@ class Proxmox(MachineDriver[ProxmoxSettings]):
             # The seed of an earlier attempt may be cut short, or on another host.
             if not seeded or (seeded.machine, seeded.host) != (vm.machine, vm.host):
                 await self._upload_seed(request, vm.machine, vm.host, vm.config)
-            storage = self.settings.iso_storage
-            volume = f"{storage}:iso/{vm.machine.seed}"
+            volume = f"{self.settings.iso_storage}:iso/{vm.machine.seed}"
             for seed in inventory.seeds_of(request.name):
-                in_reach = seed.host == vm.host or inventory.is_shared(storage, seed.host)
-                if seed.volume != volume or not in_reach:
+                # One of this name on another host stays, since it may be the very same file.
+                if seed.volume != volume:
                     await self._delete_seed(seed)
             changes = hardware.changes(vm.config, self.context.node, vm.machine.uuid, volume)
             await self._configure(vm, changes)
@@ -168,7 +167,11 @@ class Proxmox(MachineDriver[ProxmoxSettings]):
             for host in sources.by_host
         ]
         memory = max(hardware.memory(t.config, self.context.node) for t in sources.by_host.values())
-        return Claim(self.settings.endpoint, machine, place(offers, memory).name, memory)
+        try:
+            return Claim(self.settings.endpoint, machine, place(offers, memory).name, memory)
+        except DriverError as full:
+            causes = [full.fault.message, *sources.skipped.values()]
+            raise DriverError(full.fault.kind, "; ".join(causes)) from None
 
     async def _upload_seed(
         self, request: CreateRequest, machine: Identity, host: str, config: Json | None = None
