@@ -17,6 +17,7 @@ from tests.benchmarks.libvirt import libvirt
 from tests.benchmarks.many_pools import many_pools
 from tests.benchmarks.real_loop import real_loop
 from tests.benchmarks.scale_up import scale_up
+from tests.benchmarks.sidecar import sidecar
 from tests.support.mongo import ReplicaSet
 
 BENCHMARKS = (
@@ -30,6 +31,7 @@ BENCHMARKS = (
     goals.idle,
     in_cluster,
     goals.ten_times,
+    sidecar,
     real_loop,
 )
 
