@@ -14,32 +14,35 @@ CODE = [sys.prefix, Path(__file__).parents[2] / "autoscaler_adapter"]
 
 
 class Pod:
-    """A Deployment's first container, with its own arguments, environment, volumes and token.
+    """A Deployment's containers, with their own arguments, environment, volumes and token.
 
     `addresses` maps each address that the chart uses to one on loopback.
     """
 
-    def __init__(self, kube, name, folder, addresses):
+    def __init__(self, kube, name, folder, addresses, hostname=None):
         self._kube = kube
         self._addresses = addresses
-        self.folder = folder / name
+        self._hostname = hostname or name
+        self.folder = folder / self._hostname
         path = f"/apis/apps/v1/namespaces/{chart.NAMESPACE}/deployments/{name}"
         self._spec = chart.pod(kube.request("GET", path))
-        self._container = self._spec["containers"][0]
+        self.containers = self._spec["containers"]
 
-    def command(self, program):
-        """Runs `program` in place of the image's."""
-        user = self._spec["securityContext"]
+    def command(self, program, index=0):
+        """Runs `program` in place of the image's, for the container at `index`."""
+        container, user = self.containers[index], self._spec["securityContext"]
         command = [*sandbox(), "--uid", str(user["runAsUser"]), "--gid", str(user["runAsGroup"])]
+        command += ["--unshare-uts", "--hostname", self._hostname]
         volumes = {volume["name"]: volume for volume in self._spec["volumes"]}
-        for mount in self._container["volumeMounts"]:
+        for mount in container["volumeMounts"]:
             option = "--ro-bind" if mount.get("readOnly") else "--bind"
             command += [option, self._volume(volumes[mount["name"]]), mount["mountPath"]]
         command += ["--ro-bind", self._account(), "/var/run/secrets/kubernetes.io/serviceaccount"]
         (self.folder / "hosts").write_text(f"127.0.0.1 localhost {HOST}\n")
         command += ["--ro-bind", self.folder / "hosts", "/etc/hosts"]
         command += [*mounts("--ro-bind", [program, *CODE]), "--remount-ro", "/", "--chdir", "/"]
-        return [*command, *only_env(self._env()), program, *map(self._map, self._container["args"])]
+        env = only_env(self._env(container))
+        return [*command, *env, program, *map(self._map, container["args"])]
 
     def _map(self, text):
         for theirs, ours in self._addresses.items():
@@ -65,16 +68,16 @@ class Pod:
         }
         return chart.write_files({"kind": "ConfigMap", "data": data}, self.folder / "account")
 
-    def _env(self):
+    def _env(self, container):
         server = urlsplit(self._kube.url)
         env = {
             "KUBERNETES_SERVICE_HOST": server.hostname,
             "KUBERNETES_SERVICE_PORT": str(server.port),
         }
-        for variable in self._container.get("env", ()):
+        for variable in container.get("env", ()):
             if source := variable.get("valueFrom", {}).get("secretKeyRef"):
                 data = self._kube.request("GET", f"{CORE}/secrets/{source['name']}")["data"]
-                env[variable["name"]] = base64.b64decode(data[source["key"]]).decode()
+                env[variable["name"]] = self._map(base64.b64decode(data[source["key"]]).decode())
             else:
                 env[variable["name"]] = variable["value"]
         return env
