@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from functools import lru_cache
 
 _SECOND = 10**9
 _UNITS = {
@@ -18,6 +19,7 @@ _DURATION = re.compile(f"(?:{_PART.pattern}){{1,{len(_UNITS)}}}", re.ASCII)
 _LONGEST = 36_500 * _UNITS["d"]
 
 
+@lru_cache  # a driver's settings are read again for each call
 def parse_duration(text: str) -> float:
     """Read a duration that is not negative as seconds, or raise ValueError."""
     if text == "0":

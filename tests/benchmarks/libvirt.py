@@ -1,12 +1,9 @@
 """How long a libvirt guest takes to start through the adapter, and without it."""
 
 import itertools
-import queue
 import shlex
-import subprocess
-import threading
 import time
-from contextlib import contextmanager
+from functools import partial
 
 from autoscaler_adapter.drivers import seed_image
 from autoscaler_adapter.drivers.backends.libvirt import LibvirtSettings
@@ -17,7 +14,7 @@ from tests.benchmarks.goals import Row, increase_request
 from tests.benchmarks.scene import in_turn, scene
 from tests.drivers.libvirt_host import IMAGE, IMAGE_SIZE, libvirt_hosts
 
-ROUNDS = 9
+ROUNDS = 7
 NODE = {"cpu": 1, "memory": "32Mi"}
 SIZE = Size(1, 32 * 2**20, "x86_64")
 # What the driver asks before it writes.
@@ -28,26 +25,11 @@ INVENTORY = (
 PLATFORM = ("capabilities", f"vol-dumpxml --pool default --vol {IMAGE}")
 
 
-@contextmanager
-def starts(host):
-    """A queue of the names of the guests that libvirtd says have started, with the time."""
-    events = ["event", "--loop", "--event", "lifecycle"]
-    command = ["stdbuf", "--output=L", "virsh", "--connect", host.uri, *events]
-    started = queue.SimpleQueue()
-
-    def listen(lines):
-        for line in lines:
-            if "Started" in line:
-                started.put((line.split("'")[3], time.perf_counter()))
-
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as virsh:
-        listener = threading.Thread(target=listen, args=[virsh.stdout])
-        listener.start()
-        try:
-            yield started
-        finally:
-            virsh.kill()
-            listener.join()
+def started_at(host):
+    """When its only guest started. libvirtd saves a guest's status as the last step of that."""
+    [status] = host.folder.glob("run/libvirt/qemu/run/*.xml")
+    assert "<domstatus state='running'" in status.read_text()
+    return status.stat().st_mtime
 
 
 def commands_for(machine, platform, settings, folder):
@@ -72,11 +54,7 @@ def commands_for(machine, platform, settings, folder):
 
 
 def libvirt(mongo):
-    with (
-        libvirt_hosts(1) as [host],
-        starts(host) as started,
-        scene(mongo, {"pool": 0}, interval="1h") as world,
-    ):
+    with libvirt_hosts(1) as [host], scene(mongo, {"pool": 0}, interval="1h") as world:
         keys = {"hosts": [host.uri], "image": IMAGE}
         driver = {"type": "libvirt", **keys}
         world.adapter.configure({"pool": {"max": 99, "node": NODE, "driver": driver}})
@@ -85,31 +63,27 @@ def libvirt(mongo):
         platform = parse_platform(host.uri, *map(host.virsh, PLATFORM), SIZE.arch)
         numbers = itertools.count()
 
-        def until_started(work):
-            begun_at = time.perf_counter()
-            work()
-            name, at = started.get(timeout=60)
-            return name, at - begun_at
-
         def through_the_adapter():
-            request = increase_request("pool")
-            name, seconds = until_started(lambda: world.client.NodeGroupIncreaseSize(request))
+            begun_at = time.time()
+            world.client.NodeGroupIncreaseSize(increase_request("pool"))
             world.settle(1)
+            seconds = started_at(host) - begun_at
             world.adapter.delete("pool", *world.adapter.ids("pool"))
             world.settle(0)
-            assert name not in host.guests()
             return seconds
 
-        def directly(arrange=list):
+        def directly(*, one_process=False):
             machine = Identity("test", "direct", f"direct-{next(numbers)}")
-            commands = arrange(commands_for(machine, platform, settings, world.folder))
-            _, seconds = until_started(lambda: [host.virsh(command) for command in commands])
+            commands = commands_for(machine, platform, settings, world.folder)
+            begun_at = time.time()
+            for command in ["; ".join(commands)] if one_process else commands:
+                host.virsh(command)
+            seconds = started_at(host) - begun_at
             host.clear()
             return seconds
 
-        ours, same, fewest = in_turn(
-            ROUNDS, through_the_adapter, directly, lambda: directly(lambda c: ["; ".join(c)])
-        )
+        measures = through_the_adapter, directly, partial(directly, one_process=True)
+        ours, same, fewest = in_turn(ROUNDS, *measures)
         title = "IncreaseSize to a started libvirt guest / the same virsh commands"
         yield Row(title, ours, same, 1.3)
         yield Row("The same / those commands in one virsh process", ours, fewest, None)

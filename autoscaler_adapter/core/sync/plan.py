@@ -169,6 +169,8 @@ def _group_write(pool: Pool, spec: PoolSpec, progress: Progress, now: Instant) -
 
 def _machine_calls(pool: Pool, progress: Progress, now: float, slots: int) -> list[Call]:
     """Each free slot goes to the verb that has fewer calls in flight, or else they take turns."""
+    if not any(pool.machines.unsettled):
+        return []
     in_flight = Counter(progress.busy.values())
     free, verbs = slots - len(progress.busy), {Verb.CREATE, Verb.DELETE}
     if free <= 0 and slots > 1 and now >= progress.called_at + _STARVED_AFTER:
