@@ -32,6 +32,8 @@ from autoscaler_adapter.telemetry.stderr import STDERR
 
 # Each driver call holds a few files, and the usual soft limit is 1,024.
 _OPEN_FILES = 2**16
+# The default from Python 3.13. With the earlier 700, most listings set off a garbage collection.
+_GC_THRESHOLD = 2_000
 
 
 async def serve(live: LiveConfig) -> None:
@@ -40,6 +42,7 @@ async def serve(live: LiveConfig) -> None:
     signal.signal(signal.SIGHUP, lambda *_: live.reload_soon())
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+    gc.set_threshold(_GC_THRESHOLD)
     service = asyncio.create_task(_run(live))
 
     def stop() -> None:

@@ -68,7 +68,7 @@ def libvirt(mongo):
             world.client.NodeGroupIncreaseSize(increase_request("pool"))
             world.settle(1)
             seconds = started_at(host) - begun_at
-            world.adapter.delete("pool", *world.adapter.ids("pool"))
+            world.adapter.delete("pool", *world.adapter.wait_running("pool", 1))
             world.settle(0)
             return seconds
 
