@@ -37,7 +37,7 @@ class HeldBackend:
     def __init__(self):
         self.asked, self.sent = asyncio.Queue(), []
 
-    async def list(self):
+    async def list(self, pool):
         begun_at, answer = time.time(), asyncio.Future()
         self.asked.put_nowait(answer)
         members = [listed(name) for name in await answer]
