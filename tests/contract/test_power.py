@@ -22,6 +22,7 @@ def test_a_late_delete_for_a_hosts_earlier_node_does_not_switch_it_off(make_adap
     adapter.wait_running("metal", 0)
 
     with rack.having("unreachable"):  # so the repeat comes between the request and the boot
+        adapter.until(lambda: "ListFailing" in adapter.groups()["metal"].debug)
         adapter.increase("metal", 1)
         assert delete_node(adapter, "a") is grpc.StatusCode.OK
     assert adapter.wait_running("metal", 1) == ["power://a"]

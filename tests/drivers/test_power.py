@@ -192,6 +192,17 @@ def test_an_unreachable_host_is_never_taken_for_off_nor_for_on_and_holds_up_no_o
     assert (rack.on(), member(trial, "a").name) == (["a", "e"], before)
 
 
+def test_a_controller_that_was_unreachable_for_a_moment_is_not_skipped(pool):
+    rack, trial = pool("ab")
+    trial.increase(1)
+    trial.until(trial.due, calls=False)
+    with rack.having("unreachable", "a"):
+        trial.make_calls()
+    trial.increase(1)
+    trial.settle()
+    assert running(trial) == ["a", "b"]
+
+
 def test_listings_stop_waiting_for_a_controller_that_hangs(pool):
     rack, trial = pool("ab", on="a", timeout="2s")
     rack.set("a", "hangs")

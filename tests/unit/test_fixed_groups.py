@@ -5,6 +5,7 @@ import pytest
 from autoscaler_adapter.core.model.errors import ErrorKind
 from autoscaler_adapter.core.model.listing import State
 from autoscaler_adapter.core.model.replacement import Step
+from autoscaler_adapter.core.sync.group_recall import recall
 from tests.support.story import Story, listed
 from tests.unit.replacing import Roll
 from tests.unit.test_groups import writes
@@ -16,6 +17,11 @@ def fixed_roll(size, **policy):
     roll = Roll(size, group_max=size + 1, **policy)
     roll.group |= FIXED
     return roll.step()
+
+
+def restarts(roll):
+    known = recall(roll.pool, ["id://a", "id://b"], roll.now)
+    return [provider_id for provider_id, recalled in known.items() if recalled.restart]
 
 
 @pytest.mark.parametrize("outcome", [None, ErrorKind.TRANSIENT])
@@ -48,7 +54,9 @@ def test_a_successor_is_not_asked_for_while_the_old_machine_shuts_down():
     assert writes(roll) == [["a"]]
     roll.after(200).lists(listed("a", State.DELETING), "b", size=1)
     assert writes(roll) == []
+    assert restarts(roll) == ["id://a"]
     roll.lists("b")
+    assert restarts(roll) == ["id://a"]
     assert writes(roll) == [2]
 
 

@@ -72,7 +72,7 @@ class Recalled:
     since: float
     """In Unix time."""
     restart: bool = False
-    """It was stopped to be replaced, so it should be the next one to start."""
+    """It stops in order to be replaced, so it should then be the next one to start."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,19 +11,22 @@ def recall(pool: Pool, provider_ids: Iterable[str], now: float) -> dict[str, Rec
     known, gone = {}, []
     for provider_id in provider_ids:
         if machine := pool.machines.by_provider_id.get(provider_id):
-            known[provider_id] = _of_member(machine)
+            known[provider_id] = _of_member(pool, machine)
         elif tombstone := pool.tombstones.with_provider_id(provider_id, now):
             gone.append(tombstone)
     restarts = _restarts(pool, gone)
     return known | {t.provider_id: Recalled(State.STOPPED, t.at, t in restarts) for t in gone}
 
 
-def _of_member(machine: Machine) -> Recalled:
+def _of_member(pool: Pool, machine: Machine) -> Recalled:
+    # The listing that finds it stopped is followed by a resize, with no `recall` between.
+    replaced = any(r.machine == machine.name for r in pool.status.replacing.active)
+    restart = replaced and not machine.wanted
     if machine.deleted_at is not None:
-        return Recalled(State.DELETING, machine.deleted_at)
+        return Recalled(State.DELETING, machine.deleted_at, restart)
     if machine.phase is Phase.CREATING and machine.missing_since is None:
         return Recalled(State.CREATING, machine.since)
-    return Recalled(State.RUNNING, machine.since)
+    return Recalled(State.RUNNING, machine.since, restart)
 
 
 def _restarts(pool: Pool, gone: list[Tombstone]) -> list[Tombstone]:

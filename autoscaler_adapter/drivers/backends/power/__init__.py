@@ -20,7 +20,7 @@ from autoscaler_adapter.drivers.backends.power.commands import Commands
 from autoscaler_adapter.drivers.backends.power.host import Host
 from autoscaler_adapter.drivers.backends.power.redfish import Redfish
 from autoscaler_adapter.drivers.backends.power.settings import HostSettings, PowerSettings
-from autoscaler_adapter.drivers.backends.power.switch import Switch
+from autoscaler_adapter.drivers.backends.power.switch import Power, Switch
 
 _T = TypeVar("_T")
 
@@ -84,7 +84,8 @@ class PowerDriver(FixedGroupDriver[PowerSettings]):
             raise DriverError(ErrorKind.BUSY, "the pool's settings have just been changed")
         before = _size(self._members())
         # A host in the middle of a power cycle keeps its place while it rests.
-        resting = sum(host.restart and host.spare and not host.startable for host in self._hosts)
+        cycling = (host for host in self._hosts if host.restart and host.reading is Power.OFF)
+        resting = sum(host.spare and not host.startable for host in cycling)
         queue = sorted(
             (host for host in self._hosts if host.startable),
             key=lambda host: (not host.restart, host.left_at),

@@ -111,7 +111,10 @@ class Host:
                 sent = True
                 await self._send(Action.ON, unless=(Power.ON, Power.POWERING_ON))
         except DriverError as error:
-            if not (sent and isinstance(error, NoAnswerError)):
+            if not sent:  # it is left out only until its controller answers again
+                self.reading = error.fault
+                return error.fault
+            if not isinstance(error, NoAnswerError):
                 if error.fault.kind is not ErrorKind.BUSY:
                     self._skip(error.fault.message)
                 return error.fault
