@@ -107,6 +107,8 @@ class World(RuleBasedStateMachine):
     def delete_node(self, node):
         self.look_at_the_nodes()
         self.requested.add(node.server)
+        if node.server in self.backend.alive() and is_generated(node.server.name, "pool"):
+            self.requested.add(node.server.name)  # a late create may make that machine again
         # A namesake that has not taken the Node over by now cannot be told from its first owner.
         machine = self.story.locate(node.provider_id, node.name)
         late = machine and self.story.now - machine.recorded_at >= ID_QUARANTINE
