@@ -435,6 +435,18 @@ def test_a_successor_whose_node_may_exist_is_never_deleted_undrained():
     assert not roll.deleted
 
 
+def test_an_unlisted_successor_whose_node_has_a_reused_id_is_not_deleted_undrained():
+    roll = Roll(outdated=True)
+    roll.backend["first"] = listed("first", provider_id="vm://100")
+    roll.cluster.add("first", "vm://100")
+    roll.step().delete(NodeRef("vm://100", "first"))
+    roll.launch = lambda name: roll.cluster.add(name, "vm://100")
+    [r] = roll.wait(30).outdate().wait(10).active
+    roll.configure(launch_hash=OLD)
+    assert roll.wait(30).active[0].step is Step.DISCARDING
+    assert roll.machine(r.successor).wanted
+
+
 def test_a_successor_whose_node_the_watch_has_missed_is_not_deleted():
     roll = Roll(outdated=True).outdate()
     roll.cluster.stale = dict(roll.cluster.nodes)

@@ -75,7 +75,9 @@ class Situation:
         for node in self.view.index.of(machine):
             identity = identify(self._pools, node.ref, self.now)
             ours = any(p is self.pool and m.name == machine.name for p, m in identity.machines)
-            if not identity.gone and (ours or identity.doubt or not identity.by_id):
+            # Until it is listed, a machine's own Node may carry the id of one that has gone.
+            gone = identity.gone and (identity.by_id or machine.provider_id)
+            if not gone and (ours or identity.doubt or not identity.by_id):
                 found.append((node, identity))
         return found
 
