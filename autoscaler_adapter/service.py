@@ -34,6 +34,8 @@ from autoscaler_adapter.telemetry.stderr import STDERR
 _OPEN_FILES = 2**16
 # The default from Python 3.13. With the earlier 700, most listings set off a garbage collection.
 _GC_THRESHOLD = 2_000
+# A write passes between threads dozens of times, and waits this long each time if one is busy.
+_THREAD_SWITCH_INTERVAL = 0.0005
 
 
 async def serve(live: LiveConfig) -> None:
@@ -43,6 +45,7 @@ async def serve(live: LiveConfig) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     gc.set_threshold(_GC_THRESHOLD)
+    sys.setswitchinterval(_THREAD_SWITCH_INTERVAL)
     service = asyncio.create_task(_run(live))
 
     def stop() -> None:

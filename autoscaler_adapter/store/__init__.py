@@ -20,7 +20,7 @@ from autoscaler_adapter.store.database import TIMEOUT, Database
 from autoscaler_adapter.store.errors import MongoFailingError, within
 from autoscaler_adapter.store.follow import Follower
 from autoscaler_adapter.store.lease import Lease, LeaseLostError, lease_holder
-from autoscaler_adapter.store.precedence import Precedence
+from autoscaler_adapter.store.precedence import RemotePrecedence
 from autoscaler_adapter.store.schema.codec import stored_at
 from autoscaler_adapter.store.schema.replica import REPLICA
 from autoscaler_adapter.store.tasks import Tasks
@@ -41,7 +41,7 @@ class Store:
         self._database = Database(uri, database, cluster)
         self._tasks = Tasks()
         self._cache = Cache(self._database, self._tasks)
-        precedence = Precedence(self._database)
+        precedence = RemotePrecedence(self._database)
         self._writer = Writer(self._database, self._cache, precedence, self._tasks)
         self._follower = Follower(
             self._database, self._cache, precedence, current_uri or (lambda: uri)

@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from autoscaler_adapter.core.model.errors import UnavailableError
 from autoscaler_adapter.core.model.limits import MACHINES_PER_WRITE
 from autoscaler_adapter.store.commit import Commit, transact
-from autoscaler_adapter.store.database import Database
+from autoscaler_adapter.store.database import TIMEOUT, Database
 from autoscaler_adapter.store.lease import Lease, LeaseLostError
 from autoscaler_adapter.store.tasks import Tasks
 
@@ -22,7 +21,7 @@ POOLS_PER_BATCH = 16
 
 
 class GaveWayError(Exception):
-    """Nothing was sent, since a caller wants the pool."""
+    """Nothing was sent, since a caller wants the pool or the plan is too old. Plan again."""
 
 
 @dataclass(eq=False)
@@ -89,11 +88,12 @@ class Batcher:
             if member.deadline > time.monotonic():
                 batch.append(member)
             else:
-                member.outcome.set_exception(UnavailableError("MongoDB did not answer in time"))
+                member.outcome.set_exception(GaveWayError())
         return batch
 
     async def _send(self, batch: list[_Member], lease: Lease) -> None:
-        commits, deadline = [m.commit for m in batch], max(m.deadline for m in batch)
+        # With time of its own. After a long queue, what is left would end every batch half-way.
+        commits, deadline = [member.commit for member in batch], time.monotonic() + TIMEOUT
         try:
             earlier = await transact(self._database, commits, deadline, lease)
         except Exception as error:

@@ -9,7 +9,7 @@ from autoscaler_adapter.core.model.errors import AdapterError, UnavailableError
 from autoscaler_adapter.store.cache import Cache
 from autoscaler_adapter.store.database import TIMEOUT, Database
 from autoscaler_adapter.store.errors import MongoFailingError, within
-from autoscaler_adapter.store.precedence import Precedence
+from autoscaler_adapter.store.precedence import RemotePrecedence
 from autoscaler_adapter.store.schema.codec import Document
 from autoscaler_adapter.telemetry import log
 from autoscaler_adapter.util.backoff import Backoff
@@ -28,7 +28,7 @@ class Follower:
         self,
         database: Database,
         cache: Cache,
-        precedence: Precedence,
+        precedence: RemotePrecedence,
         current_uri: Callable[[], str],
     ) -> None:
         self._precedence = precedence

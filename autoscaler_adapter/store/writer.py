@@ -27,7 +27,7 @@ from autoscaler_adapter.store.commit import Commit, StaleError, transact
 from autoscaler_adapter.store.database import Database
 from autoscaler_adapter.store.errors import ConflictError
 from autoscaler_adapter.store.lease import Lease, LeaseLostError
-from autoscaler_adapter.store.precedence import Precedence
+from autoscaler_adapter.store.precedence import LocalPrecedence, RemotePrecedence
 from autoscaler_adapter.store.tasks import Tasks
 from autoscaler_adapter.telemetry import log
 from autoscaler_adapter.util.backoff import Backoff
@@ -72,17 +72,16 @@ class _Tries:
 
 class Writer:
     def __init__(
-        self, database: Database, cache: Cache, precedence: Precedence, tasks: Tasks
+        self, database: Database, cache: Cache, remote: RemotePrecedence, tasks: Tasks
     ) -> None:
         self._database = database
         self._cache = cache
-        self._precedence = precedence
+        self._local, self._remote = LocalPrecedence(), remote
         self._tasks = tasks
         self._batcher = Batcher(database, tasks)
         self._queues: dict[tuple[str, Lease | None], _Queue] = {}
         # One batch is planned while another is under way. The other pools wait with no lock.
         self._seats = asyncio.Semaphore(2 * POOLS_PER_BATCH)
-        self._planning = asyncio.Lock()
 
     async def write(self, pool: str, request: Request) -> Verdict:
         key = pool, request.fence
@@ -134,6 +133,8 @@ class Writer:
                 for request in queue.requests:
                     _fail(request, error)
             else:
+                if queue.fence and attempt.commit.steps:
+                    await self._local.step_aside()  # the answer starts the pool's next calls
                 _answer(attempt)
                 return
 
@@ -142,21 +143,20 @@ class Writer:
         """Hold the pool's lock."""
         lock = self._cache.locks[queue.pool]
         if queue.fence is None:
-            with self._batcher.giving_way(queue.pool):
+            with self._local.calling(), self._batcher.giving_way(queue.pool):
                 async with lock:
                     yield
             return
-        await self._precedence.wait(queue.pool)
+        await self._remote.step_aside(queue.pool)
         async with self._seats:
-            async with self._planning:
-                await asyncio.sleep(0)  # one pool for each turn of the loop, to let calls through
+            await self._local.step_aside()
             async with lock:
                 yield
 
     async def _lost_race(self, queue: _Queue, tries: _Tries) -> None:
         tries.races_lost += 1
         if queue.fence is None and tries.races_lost >= _ASK_FOR_PRECEDENCE_AFTER:
-            await self._precedence.ask(queue.pool)
+            await self._remote.ask(queue.pool)
 
     async def _attempt(self, queue: _Queue, tries: _Tries) -> _Attempt:
         pool, in_doubt = queue.pool, tries.in_doubt

@@ -146,6 +146,16 @@ async def test_a_write_whose_time_ran_out_in_the_queue_is_never_sent(leader, wir
     assert actors(database, POOLS[0]) == []
 
 
+async def test_a_batch_that_is_sent_just_in_time_is_finished(leader, database, mongo):
+    """Or a leader that has fallen behind would begin every transaction and end none."""
+    slow = {"failCommands": ["insert"], "blockConnection": True, "blockTimeMS": 2500}
+    with mongo.failing({"times": 1}, **slow):
+        [write] = leader.reconcile(POOLS[:1], timeout=2)
+        with pytest.raises(UnavailableError):
+            await write
+        await eventually(lambda: actors(database, POOLS[0]) == ["leader"])
+
+
 async def test_a_deposed_leader_commits_to_no_pool_old_or_new(leader, other, database):
     """It believes in its lease, as if its clock had stood still."""
     database.leases.update_one({}, {"$set": {"durationMs": 0}})
