@@ -124,4 +124,5 @@ class Reconciler:
 
     def _wake(self, pool: str) -> None:
         if running := self._workers.get(pool):
-            running[0].wake()
+            # A turn later, so that the caller who changed the pool has its answer first.
+            asyncio.get_running_loop().call_soon(running[0].wake)

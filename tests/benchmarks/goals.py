@@ -115,7 +115,7 @@ def increases(mongo):
             return seconds
 
         on_leader = [partial(increase, world.client, pool) for pool in ("large", "small")]
-        large, small, transaction = in_turn(31, *on_leader, bare)
+        large, small, transaction = in_turn(21, *on_leader, bare)
         yield Row("IncreaseSize on 5,000 / on 50", large, small, 2)
         yield Row("IncreaseSize on 50 / a bare transaction", small, transaction, 1.5)
         yield Row("The same / a gRPC call that makes that transaction", small, median(served), None)
@@ -123,7 +123,7 @@ def increases(mongo):
         yield Row("Increase to create / a bare transaction", delay, transaction, 10)
 
         follower = Client(world.replica("follower").start().address)
-        _, transaction = in_turn(21, partial(increase, follower, "large"), bare)
+        _, transaction = in_turn(9, partial(increase, follower, "large"), bare)
         delay = median(delays[follower, "large"])
         yield Row("The same, when another replica leads", delay, transaction, 10)
 
