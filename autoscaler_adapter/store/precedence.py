@@ -13,7 +13,7 @@ from autoscaler_adapter.store.database import Database
 from autoscaler_adapter.store.errors import within
 
 # Several times the CPU that one pool's step takes. A limit, or callers could stop the reconciler.
-_LONGEST_STEP_ASIDE = 0.02
+_LONGEST_STEP_ASIDE = 0.04
 # Time to load a pool and commit it. A caller that needs longer asks again.
 _PAUSE = 0.3
 
