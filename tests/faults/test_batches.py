@@ -200,6 +200,7 @@ async def test_a_pool_that_cannot_be_written_fails_no_other(leader, other, datab
         by_pool = dict(zip(POOLS, writes, strict=True))
         await asyncio.gather(*(by_pool[pool] for pool in POOLS if pool not in (locked, refused)))
         assert actors(database, locked) == actors(database, refused) == []
+        assert leader.decided.count((POOLS[0], "leader")) == 1  # it never heard of the failures
         assert actors(database, stale) == ["caller", "leader"]
         session.abort_transaction()
     database.command("collMod", "machines", validator={})
