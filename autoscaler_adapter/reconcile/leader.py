@@ -48,11 +48,9 @@ class Reconciler:
                 await self._acquire(lease)
                 log.info("this replica now reconciles", replica=self._replica)
                 self.leading = True
-                async with asyncio.TaskGroup() as tasks:
-                    tasks.create_task(self._keep(lease))
-                    tasks.create_task(self._supervise(lease, tasks))
-                    if self._kubernetes:
-                        tasks.create_task(self._kubernetes.run(lease))
+                # In a task of its own. A TaskGroup that fails can leave its task marked as
+                # cancelled, and Python before 3.11.3 then turns the next timeout into our exit.
+                await asyncio.create_task(self._lead(lease))
             except* LeaseLostError:
                 log.warning("this replica lost the lease", replica=self._replica)
             finally:
@@ -60,6 +58,13 @@ class Reconciler:
                 self._workers.clear()
                 with suppress(UnavailableError):
                     await lease.release()
+
+    async def _lead(self, lease: Lease) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep(lease))
+            tasks.create_task(self._supervise(lease, tasks))
+            if self._kubernetes:
+                tasks.create_task(self._kubernetes.run(lease))
 
     async def _acquire(self, lease: Lease) -> None:
         while True:
