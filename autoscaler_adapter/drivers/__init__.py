@@ -26,7 +26,8 @@ from autoscaler_adapter.drivers.contract import (
     MachineDriver,
     PoolContext,
 )
-from autoscaler_adapter.drivers.placement import Host, place
+from autoscaler_adapter.drivers.parallel import all_of
+from autoscaler_adapter.drivers.placement import Claims, Host, place
 from autoscaler_adapter.drivers.process import ProgramResult, run_program
 from autoscaler_adapter.drivers.removal import remove_each
 from autoscaler_adapter.drivers.seed import seed_image
@@ -37,6 +38,7 @@ from autoscaler_adapter.util.quantity import parse_quantity
 __all__ = [
     "MAX_LISTED",
     "Address",
+    "Claims",
     "ConfigPath",
     "CreateRequest",
     "Description",
@@ -60,6 +62,7 @@ __all__ = [
     "Settings",
     "State",
     "Url",
+    "all_of",
     "blocking",
     "parse_quantity",
     "place",

@@ -1,10 +1,18 @@
 """Choosing the hypervisor host for a new machine."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from autoscaler_adapter.core.model.errors import ErrorKind
 from autoscaler_adapter.drivers.contract import DriverError
+
+_T = TypeVar("_T")
+
+_KEPT_FOR = 3600.0  # longer than any host takes to answer
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,3 +38,28 @@ def place(hosts: Sequence[Host], memory: int) -> Host:
     if best := max(hosts, key=lambda host: host.free_memory, default=None):
         cause += f" (the most is {max(best.free_memory, 0) >> 20} MiB, on {best.name})"
     raise DriverError(ErrorKind.CAPACITY, cause, "add a host, or lower the pool's max")
+
+
+class Claims(Generic[_T]):
+    """What creates have chosen, such as a host's memory, which the backend may not show yet.
+
+    Share one among all pools, since the autoscaler may grow several on the same hosts.
+    """
+
+    def __init__(self) -> None:
+        self._ended_at: dict[_T, float] = {}
+
+    @contextmanager
+    def hold(self, claim: _T) -> Iterator[None]:
+        """Put the calls that make the machine in this block. `claim` must be hashable."""
+        oldest = time.monotonic() - _KEPT_FOR
+        self._ended_at = {c: at for c, at in self._ended_at.items() if at > oldest}
+        self._ended_at[claim] = math.inf
+        try:
+            yield
+        finally:
+            self._ended_at[claim] = time.monotonic()
+
+    def since(self, asked_at: float) -> list[_T]:
+        """Those that the backend may have left out, if it was asked at that monotonic time."""
+        return [claim for claim, ended_at in self._ended_at.items() if ended_at >= asked_at]

@@ -13,7 +13,7 @@ from autoscaler_adapter.conformance import Conformance, Rig
 from autoscaler_adapter.core.model.join import JoinMethod, JoinSpec
 from autoscaler_adapter.core.nodes.join import join_for
 from autoscaler_adapter.drivers import CreateRequest, DriverError, ErrorKind, PoolContext, State
-from autoscaler_adapter.drivers.backends.proxmox import Proxmox, ProxmoxSettings, claims
+from autoscaler_adapter.drivers.backends.proxmox import _CLAIMS, Proxmox, ProxmoxSettings
 from tests.drivers.fakes.proxmox import SECRET, TOKEN_ID, USER, proxmox_cluster
 from tests.support.certificates import authority
 
@@ -70,7 +70,7 @@ async def cut(pve, call, at):
     with suppress(asyncio.CancelledError):
         await task
     pve.after = lambda request: None
-    claims._claims.clear()
+    _CLAIMS._ended_at.clear()
     return last[0] if last else None
 
 

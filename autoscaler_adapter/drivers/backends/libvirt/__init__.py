@@ -4,13 +4,13 @@ A create defines the guest first and a delete undefines it last. So wherever eit
 the guest shows which host has the machine, the listing has it, and the next call carries on.
 """
 
-import asyncio
 import math
 import time
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import TypeVar
 
 from autoscaler_adapter.drivers import (
+    Claims,
     CreateRequest,
     Description,
     DriverError,
@@ -19,12 +19,12 @@ from autoscaler_adapter.drivers import (
     Listed,
     MachineDriver,
     PoolContext,
+    all_of,
     parse_quantity,
     place,
     register_secret,
     seed_image,
 )
-from autoscaler_adapter.drivers.backends.libvirt.claims import claim, claimed
 from autoscaler_adapter.drivers.backends.libvirt.definitions import (
     ARCHITECTURES,
     Image,
@@ -38,6 +38,8 @@ from autoscaler_adapter.drivers.backends.libvirt.settings import LibvirtSettings
 from autoscaler_adapter.drivers.backends.libvirt.virsh import Virsh
 
 _T = TypeVar("_T")
+
+_CLAIMS = Claims[tuple[str, Identity, int]]()  # a host's URI, a machine and its memory
 _MIB = 2**20
 _MOST_STEPS = 12
 
@@ -91,7 +93,7 @@ class Libvirt(MachineDriver[LibvirtSettings]):
             host = offers[place(list(offers), size.memory)]
         guest = inventories[host].guests.get(machine.uuid)
         if not guest or not (guest.active or guest.finished):
-            with claim(machine, host.uri, size.memory):
+            with _CLAIMS.hold((host.uri, machine, size.memory)):
                 await self._launch(request, host, inventories[host])
         elif not guest.finished and guest.state != "running":
             # A start that timed out goes on in the daemon, and may yet fail.
@@ -146,7 +148,7 @@ class Libvirt(MachineDriver[LibvirtSettings]):
 
     def _offer(self, host: Hypervisor, inventory: Inventory, memory: int, asked_at: float) -> Host:
         cluster, pool = self.context.cluster, self.context.pool
-        claims = claimed(host.uri, asked_at)
+        claims = {m: amount for uri, m, amount in _CLAIMS.since(asked_at) if uri == host.uri}
         own = {m.uuid for m in inventory.machines(cluster, pool)}
         own |= {m.uuid for m in claims if (m.cluster, m.pool) == (cluster, pool)}
         guests = inventory.guests.values()
@@ -188,15 +190,9 @@ async def _holder(machine: Identity, inventories: dict[Hypervisor, Inventory]) -
 
 
 async def _on_each(
-    hosts: Iterable[Hypervisor], ask: Callable[[Hypervisor], Coroutine[None, None, _T]]
+    hosts: Sequence[Hypervisor], ask: Callable[[Hypervisor], Coroutine[None, None, _T]]
 ) -> dict[Hypervisor, _T]:
-    """Ask all hosts at once. The first failure is raised, and ends the other calls."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = {host: group.create_task(ask(host)) for host in hosts}
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return {host: task.result() for host, task in tasks.items()}
+    return dict(zip(hosts, await all_of(map(ask, hosts)), strict=True))
 
 
 DRIVER = Libvirt

@@ -15,6 +15,7 @@ from autoscaler_adapter.drivers import (
     PoolContext,
     Recalled,
     State,
+    all_of,
 )
 from autoscaler_adapter.drivers.backends.power.commands import Commands
 from autoscaler_adapter.drivers.backends.power.host import Host
@@ -123,9 +124,7 @@ async def _each(hosts: Sequence[Host], work: Callable[[Host], Awaitable[_T]]) ->
         async with slots:
             return await work(host)
 
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(in_turn(host)) for host in hosts]
-    return [task.result() for task in tasks]
+    return await all_of(map(in_turn, hosts))
 
 
 def _size(members: Sequence[Listed]) -> int:

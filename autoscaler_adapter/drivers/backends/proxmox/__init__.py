@@ -7,11 +7,12 @@ listing has the machine, and the next call carries on.
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from urllib.parse import quote
 
 from autoscaler_adapter.drivers import (
+    Claims,
     CreateRequest,
     Description,
     DriverError,
@@ -27,7 +28,6 @@ from autoscaler_adapter.drivers import (
 )
 from autoscaler_adapter.drivers.backends.proxmox import hardware
 from autoscaler_adapter.drivers.backends.proxmox.api import Api, Json
-from autoscaler_adapter.drivers.backends.proxmox.claims import Claim, claimed, holding
 from autoscaler_adapter.drivers.backends.proxmox.identity import Identity, Owner, Seed
 from autoscaler_adapter.drivers.backends.proxmox.inventory import NAMELESS, Inventory, Vm
 from autoscaler_adapter.drivers.backends.proxmox.settings import ProxmoxSettings
@@ -42,6 +42,17 @@ from autoscaler_adapter.drivers.backends.proxmox.templates import (
 _READS_IN_A_ROW = 6
 _LONGEST_CLONE = 600.0  # one that takes longer goes on, and a later create finishes the machine
 _STUCK = "if no task is at work on it, see to that VM by hand"
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    endpoint: str
+    machine: Identity  # with its VMID
+    host: str
+    memory: int
+
+
+_CLAIMS = Claims[Claim]()
 
 
 class Proxmox(MachineDriver[ProxmoxSettings]):
@@ -78,14 +89,14 @@ class Proxmox(MachineDriver[ProxmoxSettings]):
         if copies := inventory.vms_of(name):
             vm = copies[0]
             memory = hardware.memory(vm.config, self.context.node)
-            with holding(Claim(self.settings.endpoint, vm.machine, vm.host, memory)):
+            with _CLAIMS.hold(Claim(self.settings.endpoint, vm.machine, vm.host, memory)):
                 await self._finish(request, inventory)
             return
 
         sources = await self._sources(inventory)
         machine = self._owner.machine(name, await self._pick_vmid(name, inventory, asked_at))
         claim = self._place(machine, sources, inventory, asked_at)
-        with holding(claim):
+        with _CLAIMS.hold(claim):
             await self._upload_seed(request, machine, claim.host)
             await self._clone(sources.by_host[claim.host], machine, claim.host)
             # A former leader may be creating it too. Both clone and then look, so one sees both.
@@ -240,7 +251,7 @@ class Proxmox(MachineDriver[ProxmoxSettings]):
         return await find_sources(self._surveyor, inventory, self.settings, self.context.node)
 
     def _claims(self, since: float) -> list[Claim]:
-        return claimed(self.settings.endpoint, since)
+        return [c for c in _CLAIMS.since(since) if c.endpoint == self.settings.endpoint]
 
     def _is_own(self, machine: Identity) -> bool:
         return Owner(machine.cluster, machine.pool) == self._owner

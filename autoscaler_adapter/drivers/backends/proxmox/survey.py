@@ -4,19 +4,15 @@
 statistics, which lag and may be missing. So each host is asked for those.
 """
 
-import asyncio
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
 
-from autoscaler_adapter.drivers import DriverError, ErrorKind
+from autoscaler_adapter.drivers import DriverError, ErrorKind, all_of
 from autoscaler_adapter.drivers.backends.proxmox.api import Api, Json
 from autoscaler_adapter.drivers.backends.proxmox.errors import ApiError
 from autoscaler_adapter.drivers.backends.proxmox.hardware import is_set
 from autoscaler_adapter.drivers.backends.proxmox.identity import Owner, Seed
 from autoscaler_adapter.drivers.backends.proxmox.inventory import NAMELESS, Inventory, Vm
 from autoscaler_adapter.drivers.backends.proxmox.settings import ProxmoxSettings
-
-_T = TypeVar("_T")
 
 
 class Surveyor:
@@ -144,13 +140,3 @@ class Surveyor:
         if guest and guest["node"] in unreachable:
             return f"is on {guest['node']}, which is unreachable"
         return None if await self._api.is_free(vmid) else "is moving, or hidden from the token"
-
-
-async def all_of(calls: Iterable[Coroutine[None, None, _T]]) -> list[_T]:
-    """The first failure is raised, and ends the other calls."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(call) for call in calls]
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return [task.result() for task in tasks]
