@@ -23,5 +23,5 @@ def record_config(pool: Pool, now: float, *, spec: PoolSpec) -> Change | None:
         "removed": [key for key in before if key not in after],
     }
     told = (f"{how} {some(keys, _KEYS_SHOWN)}" for how, keys in differences.items() if keys)
-    detail = "; ".join(told) if before else "changes to its keys are recorded from now on"
+    detail = "; ".join(told) if before else "started tracking config changes"
     return Change("config", detail, status=replace(status, key_digests=spec.key_digests))

@@ -223,7 +223,7 @@ def call_begun(pool: Pool, now: float, *, spec: PoolSpec, call: Call) -> Change 
     machine, builder = awaiting_create(pool, call.name), ChangeBuilder(pool, now)
     # One that is listed was made by an earlier attempt, with the settings of that time.
     if machine and not machine.listed and spec.launch_hash:
-        builder.put(replace(machine, launch_hash=spec.launch_hash), "gets the present settings")
+        builder.put(replace(machine, launch_hash=spec.launch_hash), "launch settings recorded")
     return builder.change("backend")
 
 
