@@ -54,6 +54,7 @@ def _configure(root, programs):
     (root / "etc/resolv.conf").write_text("")
     (root / "etc/hostname").write_text("localhost\n")
     (root / "etc/hosts").write_text("127.0.0.1 localhost\n")
+    (root / "etc/kubernetes/manifests").mkdir(parents=True)  # or the kubelet logs each second
     run("chroot", root, "systemctl", "enable", *ENABLED)
     run("chroot", root, "systemctl", "mask", *MASKED)
 

@@ -43,12 +43,15 @@ stdio_handler = "file"
 DOMAIN = """
 <domain type="{type}">
   <name>{name}</name>
-  <vcpu>{cpus}</vcpu>
-  <memory unit="GiB">{gibibytes}</memory>
+  <vcpu>1</vcpu>
+  <memory unit="GiB">2</memory>
   <os><type arch="x86_64">hvm</type></os>
   <features><acpi/></features>
-  <!-- MongoDB needs AVX. Five-level paging only slows emulation down. -->
-  <cpu mode="maximum"><feature name="la57" policy="disable"/></cpu>
+  <!-- These features only slow emulation down. -->
+  <cpu mode="maximum">
+    <feature name="la57" policy="disable"/>
+    <feature name="erms" policy="disable"/>
+  </cpu>
   <devices>
     <disk type="file">
       <driver type="qcow2" cache="unsafe"/>
@@ -132,7 +135,7 @@ class Hypervisor:
         """The files of the storage pool, whether libvirt knows of them or not."""
         return {path.name for path in self._pool.iterdir()}
 
-    def boot(self, name, cloud_config, *, cpus, gibibytes):
+    def boot(self, name, cloud_config):
         """Start a guest that belongs to no pool, with its volumes among those of the pools."""
         disk, seed = self._pool / f"{name}.qcow2", self._pool / f"{name}-seed.img"
         run("qemu-img", "create", "-f", "qcow2", "-F", "qcow2", "-b", DISK.name, disk, "20G")
@@ -145,8 +148,6 @@ class Hypervisor:
         domain = DOMAIN.format(
             type="kvm" if has_kvm() else "qemu",
             name=name,
-            cpus=cpus,
-            gibibytes=gibibytes,
             disk=disk,
             seed=seed,
             bridge=BRIDGE,

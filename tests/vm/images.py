@@ -6,12 +6,11 @@ from pathlib import Path
 
 from tests.cluster.autoscaler import binaries
 from tests.support.image import CHECKOUT, Images
-from tests.support.tools import PACKAGES, tool
+from tests.support.tools import PACKAGES
 from tests.vm.commands import CommandError, run
 from tests.vm.folders import cached
 
 PAUSE = "localhost/pause:lab"  # also named in pod-network.yaml, and in containerd's config
-MONGODB = "localhost/mongo:lab"
 ADAPTER_SOURCES = (
     *("autoscaler_adapter", "constraints.txt", "pyproject.toml"),
     *("deploy/Dockerfile", "deploy/Dockerfile.dockerignore", "tests/support/image.py"),
@@ -35,11 +34,10 @@ def build_adapter():
 
 
 def build_others():
-    shell = {f"bin/{name}": Path(shutil.which(name)) for name in ("sh", "install", "sleep")}
+    shell = {f"bin/{name}": Path(shutil.which(name)) for name in ("sh", "sleep")}
     binary, name = autoscaler()
     return [
         _of_programs("pause.tar", PAUSE, shell, '--entrypoint=["sleep", "infinity"]'),
-        _of_programs("mongodb.tar", MONGODB, shell | {"bin/mongod": tool("mongod")}),
         _of_programs("autoscaler.tar", name, {"cluster-autoscaler": binary}),
     ]
 

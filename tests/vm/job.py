@@ -33,15 +33,17 @@ class Job:
         return self._lab.cluster.read("pods", "default", labelSelector=f"app={self._name}")
 
     def running_on(self, node):
-        """Wait for its pod to run on that Node and to print its line. Returns the pod's name."""
+        """Wait for its pod to run on that Node, and return the pod's name."""
 
         def names():
             pods = self.pods().items()
             return [n for n, pod in pods if pod["spec"].get("nodeName") == node and is_ready(pod)]
 
-        def has_printed():
-            return self._lab.cluster.kubectl("logs", name) == "at work\n"
-
-        (name,) = self._lab.until(names, f"the pod to run on {node}", 240)
-        self._lab.until(has_printed, "the pod's output", 60)
+        (name,) = self._lab.until(names, f"the pod to run on {node}")
         return name
+
+    def wait_for_output(self, pod):
+        def has_printed():
+            return self._lab.cluster.kubectl("logs", pod) == "at work\n"
+
+        self._lab.until(has_printed, "the pod's output", 120)

@@ -2,6 +2,7 @@
 
 import contextlib
 
+from tests.vm import database
 from tests.vm.cluster import Cluster, is_ready
 from tests.vm.commands import CommandError
 from tests.vm.disk import DISK
@@ -26,8 +27,9 @@ class Lab:
         for part in (self.host, hypervisor, cluster):
             part.start()
         labels = (f"--node-labels={key}={value}" for key, value in METAL_LABELS.items())
-        hypervisor.boot(SYSTEM, cluster.cloud_config(), cpus=2, gibibytes=4)
-        hypervisor.boot(METAL, cluster.cloud_config(*labels), cpus=1, gibibytes=2)
+        hypervisor.boot(SYSTEM, cluster.cloud_config())
+        hypervisor.boot(METAL, cluster.cloud_config(*labels))
+        database.start(self.host)
         self.ready_node(SYSTEM)
         self.ready_node(METAL)
         # From here on, a new guest can join only with a token that the adapter made.

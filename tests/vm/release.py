@@ -2,22 +2,29 @@
 
 import contextlib
 import json
+import os
 import time
 
+import yaml
+
 from tests.support import chart
+from tests.support.adapter import COMMAND
 from tests.support.chart import NAMESPACE, RELEASE
 from tests.support.image import IMAGE
-from tests.vm import images
+from tests.vm import database, images
 from tests.vm.cluster import SERVER, is_ready
-from tests.vm.commands import CommandError
+from tests.vm.commands import CommandError, run
 from tests.vm.disk import DISK
+from tests.vm.folders import SCRATCH
 from tests.vm.host import ADDRESS, BRIDGE
-from tests.vm.hypervisor import STORAGE_POOL
+from tests.vm.hypervisor import STORAGE_POOL, has_kvm
 from tests.vm.lab import SYSTEM
 
 ADAPTERS = "--selector=app.kubernetes.io/component=adapter"
 CLIENT_FILES = "/run/secrets/libvirt"
 EMULATED = "guests are emulated"  # a fair warning, on a machine without KVM
+# An emulated adapter also stalls for longer than it gives MongoDB to answer.
+OF_EMULATION = (EMULATED, "lost touch with MongoDB", "until MongoDB is back")
 HOPELESS = {"CrashLoopBackOff", "CreateContainerConfigError", "ErrImagePull", "ImagePullBackOff"}
 
 
@@ -29,6 +36,7 @@ def libvirt_pool(name, **keys):
         "storagePool": STORAGE_POOL,
         "image": DISK.name,
         "bridge": BRIDGE,
+        "timeout": "2m",
     }
     join = {"method": "kubeadm", "server": SERVER}
     return merged({"name": name, "driver": driver, "join": join}, keys)
@@ -48,7 +56,12 @@ def default_values():
 
     _, autoscaler = images.autoscaler()
     return {
-        "config": {"cluster": "lab"},
+        "config": {
+            "cluster": "lab",
+            "defaults": {"timeouts": {"join": "10m"}},
+            # An emulated adapter takes seconds over a listing, and can stall for longer.
+            "reconcile": {"interval": "30s", "leaseDuration": "2m"},
+        },
         "image": image(IMAGE),
         "nodeSelector": {"kubernetes.io/hostname": SYSTEM},
         "adapter": {
@@ -56,11 +69,14 @@ def default_values():
             "volumes": [{"name": "libvirt", "secret": {"secretName": "libvirt"}}],
             "volumeMounts": [{"name": "libvirt", "mountPath": CLIENT_FILES}],
         },
-        "mongodb": {"members": 1, "image": image(images.MONGODB)},
+        "mongodb": {"uriSecret": "mongo"},
         "autoscaler": {
             "image": image(autoscaler),
+            # A larger share of the CPU, so that it starts before its liveness probe gives up.
+            "resources": {"requests": {"cpu": "300m"}},
             "args": {
-                "scan-interval": "5s",
+                "initial-node-group-backoff-duration": "10s",
+                "scale-down-delay-after-failure": "0s",
                 "scale-down-unneeded-time": "15s",
                 "scale-down-delay-after-add": "0s",
                 "unremovable-node-recheck-timeout": "5s",
@@ -74,17 +90,6 @@ def manifest(kind, name, metadata=None, **fields):
     return {"apiVersion": "v1", "kind": kind, "metadata": metadata, **fields}
 
 
-def local_volume(name):
-    on_system = {"key": "kubernetes.io/hostname", "operator": "In", "values": [SYSTEM]}
-    spec = {
-        "accessModes": ["ReadWriteOnce"],
-        "capacity": {"storage": "5Gi"},
-        "local": {"path": f"/volumes/{name}"},
-        "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [on_system]}]}},
-    }
-    return manifest("PersistentVolume", name, spec=spec)
-
-
 class Release:
     def __init__(self, lab):
         self._lab, self._cluster = lab, lab.cluster
@@ -92,14 +97,12 @@ class Release:
     def install(self, values):
         """Install or upgrade it, with `values` over the lab's own, and wait for its pods."""
         values = merged(default_values(), values)
-        volumes = [f"mongodb-{n}" for n in range(values["mongodb"]["members"])]
-        self._lab.hypervisor.shell(SYSTEM, "\n".join(f"mkdir -p /volumes/{v}" for v in volumes))
         restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
         client_files = self._lab.hypervisor.client_files()
         self._cluster.apply(
             manifest("Namespace", NAMESPACE, {"labels": restricted}),
             manifest("Secret", "libvirt", {"namespace": NAMESPACE}, stringData=client_files),
-            *map(local_volume, volumes),
+            manifest("Secret", "mongo", {"namespace": NAMESPACE}, stringData={"uri": database.URI}),
         )
         chart.install(self._cluster, values)
         self._lab.until(self._is_rolled_out, "the chart's pods", 900)
@@ -113,13 +116,12 @@ class Release:
             waiting = container["state"].get("waiting", {})
             assert waiting.get("reason") not in HOPELESS, f"{pod}: {waiting}"
         count = 0
-        for kind in ("deployments", "statefulsets"):
-            for workload in self._cluster.read(kind, NAMESPACE, "apis/apps/v1").values():
-                replicas, status = workload["spec"]["replicas"], workload["status"]
-                seen = status.get("observedGeneration") == workload["metadata"]["generation"]
-                if not seen or status.get("updatedReplicas") != replicas:
-                    return False
-                count += replicas
+        for deployment in self._cluster.read("deployments", NAMESPACE, "apis/apps/v1").values():
+            replicas, status = deployment["spec"]["replicas"], deployment["status"]
+            seen = status.get("observedGeneration") == deployment["metadata"]["generation"]
+            if not seen or status.get("updatedReplicas") != replicas:
+                return False
+            count += replicas
         return list(map(is_ready, self._cluster.read("pods", NAMESPACE).values())) == [True] * count
 
     def containers(self):
@@ -137,23 +139,32 @@ class Release:
 
     def alarms(self):
         """The adapter's warnings and errors, and the containers that have had to start again."""
-        events = [e for e in self.log() if e["level"] != "info" and EMULATED not in str(e)]
+        excused = () if has_kvm() else OF_EMULATION
+        events = [e for e in self.log() if e["level"] != "info"]
+        events = [e for e in events if not any(text in str(e) for text in excused)]
         return events + [status for _, status in self.containers() if status["restartCount"]]
 
     def faults(self):
-        """What `doctor` finds wrong."""
-        findings = self.command("doctor", "--timeout=2m")["findings"]
-        return [f for f in findings if f["severity"] != "note" and EMULATED not in str(f)]
+        """What `doctor` finds wrong, from the adapter's pod. Under emulation, it takes minutes."""
+        doctor = ("autoscaler-adapter", "doctor", "--timeout=2m", "--output=json")
+        report = json.loads(self.kubectl("exec", f"deployment/{RELEASE}", "--", *doctor))
+        return [f for f in report["findings"] if f["severity"] != "note" and EMULATED not in str(f)]
 
-    def command(self, *arguments):
-        """Run one of the adapter's commands in its pod, and return the JSON that it prints."""
-        command = ("autoscaler-adapter", *arguments, "--output=json")
-        return json.loads(self.kubectl("exec", f"deployment/{RELEASE}", "--", *command))
+    def status(self, pool):
+        """What `status` says of a pool. It runs outside the guests, with the release's config."""
+        text = self._cluster.read("configmaps", NAMESPACE)[RELEASE]["data"]["adapter.yaml"]
+        config = yaml.safe_load(text)
+        del config["grpc"]  # it names files that only the pod has
+        path = SCRATCH / "adapter.yaml"
+        path.write_text(yaml.safe_dump(config))
+        environment = os.environ | {"MONGO_URI": database.URI}
+        printed = run(COMMAND, "status", pool, "--output=json", "--config", path, env=environment)
+        return json.loads(printed)["pools"][0]
 
     def save_logs(self, folder):
         folder.mkdir(exist_ok=True)
         for pod, container in self.containers():
-            for run, flags in (("", []), ("-previous", ["--previous"])):
+            for suffix, flags in (("", []), ("-previous", ["--previous"])):
                 with contextlib.suppress(CommandError):
                     text = self.kubectl("logs", pod, container["name"], *flags)
-                    (folder / f"{pod}-{container['name']}{run}.log").write_text(text)
+                    (folder / f"{pod}-{container['name']}{suffix}.log").write_text(text)

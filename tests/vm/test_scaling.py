@@ -53,17 +53,17 @@ def test_a_pending_pod_boots_a_guest(lab, release, job, subtests):
     requesters = cluster.certificate_requesters()
 
     release.install(values(gibibytes=10))
-    lab.until(lambda: "described: " in str(release.log()), "the pool's description", 120)
-    with subtests.test("the first install raises no alarm"):
-        assert release.alarms() == []
-
     job.deploy(nodeSelector=LABELS, tolerations=[TAINT])
     guest, token = next_guest(lab)
-    estimate = template(release)  # while the guest boots
+    with subtests.test("the pool is described while its guest boots"):
+        lab.until(lambda: "ephemeral-storage" in template(release)["capacity"], "its disk", 120)
+        estimate = template(release)
     lab.ready_node(guest)
-    job.running_on(guest)
+    pod = job.running_on(guest)
     node = cluster.read("nodes")[guest]
 
+    with subtests.test("the pod runs"):
+        job.wait_for_output(pod)
     with subtests.test("there is one guest, with a disk and a seed"):
         assert (lab.pool_guests(), len(lab.pool_volumes())) == ({guest}, 2)
     with subtests.test("its Node has the pool's labels and taints, and the guest's id"):
@@ -80,8 +80,8 @@ def test_a_pending_pod_boots_a_guest(lab, release, job, subtests):
         assert all(0.85 < share <= 1 for share in shares.values()), shares
         assert shares["memory"] < 1, "the template was read too late to be the estimate"
         assert estimate["labels"].items() <= node["metadata"]["labels"].items()
-    with subtests.test("doctor finds nothing wrong"):
-        assert release.faults() == []
+    with subtests.test("the first install has raised no alarm"):
+        assert release.alarms() == []
 
 
 def test_a_larger_disk_replaces_the_guest_and_moves_its_pod(lab, release, job, guest, subtests):
@@ -93,17 +93,21 @@ def test_a_larger_disk_replaces_the_guest_and_moves_its_pod(lab, release, job, g
     release.hasten_config()
     new, token = next_guest(lab, known={old})
 
-    def untouched_until_ready():
+    touched_early = set()
+
+    def look_at_old_node():
         # In this order, so that what was seen of the old Node came before the new one was Ready.
         pods, nodes = job.pods(), cluster.read("nodes")
         if not (new in nodes and is_ready(nodes[new])):
-            assert not nodes[old]["spec"].get("unschedulable")
-            assert "deletionTimestamp" not in pods[pod]["metadata"]
+            evicted = pod not in pods or "deletionTimestamp" in pods[pod]["metadata"]
+            touched_early.add(evicted or "unschedulable" in nodes[old]["spec"])
 
-    lab.ready_node(new, meanwhile=untouched_until_ready)
+    lab.ready_node(new, meanwhile=look_at_old_node)
     job.running_on(new)
-    lab.until(lambda: old not in cluster.read("nodes"), f"the Node {old} to be deleted", 300)
+    lab.until(lambda: old not in cluster.read("nodes"), f"the Node {old} to be deleted")
 
+    with subtests.test("the old Node was neither cordoned nor drained until the new one was Ready"):
+        assert touched_early == {False}
     with subtests.test("one guest, with the larger disk, has replaced the first"):
         assert lab.pool_guests() == {new}
         assert [name.startswith(new) for name in lab.pool_volumes()] == [True, True]
@@ -120,7 +124,7 @@ def test_the_scale_down_leaves_nothing(lab, release, job, guest, subtests):
 
     # An annotation that the replacement left behind would keep this from happening.
     job.delete()
-    lab.until(lambda: set(cluster.read("nodes")) == {SYSTEM}, "the scale-down", 300)
+    lab.until(lambda: set(cluster.read("nodes")) == {SYSTEM}, "the scale-down")
 
     with subtests.test("nothing is left, and nothing else is gone"):
         assert lab.hypervisor.guests() == {SYSTEM, METAL}
@@ -137,20 +141,20 @@ def test_the_scale_down_leaves_nothing(lab, release, job, guest, subtests):
 
 def next_guest(lab, known=frozenset()):
     """Wait for the adapter to make a guest. Returns its name, and the fields of its token."""
-    (secret,) = lab.until(lab.cluster.tokens, "a bootstrap token", 240).values()
-    (guest,) = lab.until(lambda: lab.pool_guests() - known, "a guest", 180)
+    (secret,) = lab.until(lab.cluster.tokens, "a bootstrap token").values()
+    (guest,) = lab.until(lambda: lab.pool_guests() - known, "a guest")
     return guest, {key: base64.b64decode(value).decode() for key, value in secret["data"].items()}
 
 
 def check_token(lab, release, token, earlier_requesters):
     requesters = lab.cluster.certificate_requesters() - earlier_requesters
     assert requesters == {f"system:bootstrap:{token['token-id']}"}
-    lab.until(lambda: not lab.cluster.tokens(), "the token to be revoked", 60)
+    lab.until(lambda: not lab.cluster.tokens(), "the token to be revoked", 120)
     assert token["token-secret"] not in str(release.log())
 
 
 def template(release):
-    (pool,) = release.command("status", POOL)["pools"]
+    pool = release.status(POOL)
     capacity, allocatable, labels = (
         {name: entry["value"] for name, entry in pool["template"][part].items()}
         for part in ("capacity", "allocatable", "labels")

@@ -48,15 +48,17 @@ def test_a_pending_pod_switches_a_server_on_and_its_end_switches_it_off(
         assert METAL not in cluster.read("nodes")
 
     job.deploy(nodeSelector=METAL_LABELS)
-    lab.until(lambda: hypervisor.is_on(METAL), "the server to be switched on", 240)
+    lab.until(lambda: hypervisor.is_on(METAL), "the server to be switched on")
     lab.ready_node(METAL)
-    job.running_on(METAL)
+    pod = job.running_on(METAL)
+    with subtests.test("the pod runs"):
+        job.wait_for_output(pod)
     with subtests.test("its kubelet registered again, and the adapter gave the Node its id"):
-        lab.until(lambda: "providerID" in cluster.read("nodes")[METAL]["spec"], "a providerID", 60)
+        lab.until(lambda: "providerID" in cluster.read("nodes")[METAL]["spec"], "a providerID", 120)
         assert cluster.read("nodes")[METAL]["spec"]["providerID"] == f"power://{METAL}"
 
     job.delete()
-    lab.until(lambda: METAL not in cluster.read("nodes"), f"the Node {METAL} to be deleted", 420)
+    lab.until(lambda: METAL not in cluster.read("nodes"), f"the Node {METAL} to be deleted")
 
     with subtests.test("the server shut down by itself, before its Node was deleted"):
         assert hypervisor.virsh("domstate", "--reason", METAL).strip() == "shut off (shutdown)"
