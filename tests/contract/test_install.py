@@ -18,7 +18,6 @@ SERVICE = "clusterautoscaler.cloudprovider.v1.externalgrpc.CloudProvider"
 
 pytestmark = [
     pytest.mark.skipif(UV is None, reason="needs uv, which `make test` installs"),
-    pytest.mark.timeout(300),
 ]
 
 

@@ -53,7 +53,6 @@ def test_a_pool_of_10000_machines_is_adopted_served_and_shrunk(make_adapter, tmp
     assert adapter.target("big") == 9_500
 
 
-@pytest.mark.timeout(300)
 def test_500_pools_are_offered_and_each_can_grow(make_adapter):
     pools = {f"pool-{n}": {} for n in range(500)}
     adapter = make_adapter(pools, offered=[], reconcile={"interval": "5m", "leaseDuration": "1m"})

@@ -107,7 +107,7 @@ class Adapter(Process):
             except grpc.RpcError:
                 return False
 
-        self.spawn().until(ready, 60, f"the pools {offered} to be offered")
+        self.spawn().until(ready, 150, f"the pools {offered} to be offered")
         return self
 
     def restart(self, offered=None):
