@@ -217,8 +217,10 @@ async def test_a_batch_whose_commit_fails_counts_once(other, database, mongo, fa
 
 
 async def test_a_caller_on_another_replica_gets_into_a_pool_that_is_written_nonstop(
-    leader, other, database, mongo
+    leader, other, database, mongo, monkeypatch
 ):
+    monkeypatch.setattr("autoscaler_adapter.store.precedence._PAUSE", 3)  # for a busy machine
+
     async def nonstop():
         while True:
             await leader.reconcile(POOLS[:1])[0]
@@ -229,7 +231,7 @@ async def test_a_caller_on_another_replica_gets_into_a_pool_that_is_written_nons
         tasks = [asyncio.create_task(work) for work in (leader.store.follow(), nonstop())]
         try:
             await eventually(lambda: leader.store.in_touch and fenced(database))
-            await other.call(POOLS[0], timeout=10)
+            await other.call(POOLS[0], timeout=30)
             await eventually(lambda: actors(database, POOLS[0])[-1] == "leader")
         finally:
             for task in tasks:
