@@ -26,7 +26,11 @@ SECRETS = "/api/v1/namespaces/kube-system/secrets"
 REQUESTS = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
 KUBEADM_GROUP = "system:bootstrappers:kubeadm:default-node-token"
 JOIN = {"method": "kubeadm", "server": "https://192.0.2.1:6443"}
-RIGHTS = {"nodes": ["list", "watch", "patch", "delete"], "secrets": ["create", "delete"]}
+RIGHTS = {
+    "nodes": ["list", "watch", "patch", "delete"],
+    "secrets": ["create", "delete"],
+    "events": ["create"],
+}
 
 
 @pytest.fixture(scope="module")
