@@ -128,6 +128,7 @@ def test_doctor_names_a_silent_replica_and_configs_that_differ(make_adapter):
     first, second = make_adapter({"general": {}}), make_adapter({"general": {"max": 5}})
     first.until(lambda: first.db.replicas.count_documents({}) == 2)
     first.refresh()
+    first.until(lambda: first.db.replicas.find_one({"lastRefreshAt": {"$ne": None}}))
     # Frozen, they keep their reports as they are edited here.
     first.freeze()
     second.freeze()
