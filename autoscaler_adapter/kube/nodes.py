@@ -31,9 +31,9 @@ _NODES = "api/v1/nodes"
 _HOSTNAME = "kubernetes.io/hostname"
 _ANNOTATIONS = (SCALE_DOWN_DISABLED, CORDONED_BY, PROTECTED_BY)
 _PAGE = 250
-# The server ends each watch after this long, so a silence that is longer means trouble.
+# The server ends each watch after this long, so one that lasts longer means trouble.
 _WATCH_SECONDS = 30
-_WATCH_TIMEOUT = httpx2.Timeout(TIMEOUT, read=_WATCH_SECONDS + TIMEOUT)
+_WATCH_TIMEOUT = httpx2.Timeout(TIMEOUT, read=None)  # a timer for each event would add to idle CPU
 
 
 class _Metadata(msgspec.Struct, rename="camel"):
@@ -229,9 +229,10 @@ class Nodes:
             "timeoutSeconds": str(_WATCH_SECONDS),
         }
         with explained("watch Nodes"):
-            async with self._http.stream(
-                "GET", _NODES, params=query, timeout=_WATCH_TIMEOUT
-            ) as response:
+            async with (
+                asyncio.timeout(_WATCH_SECONDS + TIMEOUT),
+                self._http.stream("GET", _NODES, params=query, timeout=_WATCH_TIMEOUT) as response,
+            ):
                 if not response.is_success:
                     await response.aread()
                     response.raise_for_status()

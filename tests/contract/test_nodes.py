@@ -171,6 +171,19 @@ async def test_a_paged_list_is_whole_and_a_replaced_node_is_not_touched(plane, m
     assert plane.nodes()["paged-0"]["metadata"] == new["metadata"]
 
 
+async def test_a_watch_on_a_frozen_api_server_fails(plane, monkeypatch):
+    async with connect(KubernetesConfig.model_construct(kubeconfig=plane.kubeconfig)) as kube:
+        monkeypatch.setattr(kube_nodes, "_WATCH_SECONDS", 1)
+        monkeypatch.setattr(kube_nodes, "TIMEOUT", 3)
+        nodes = kube_nodes.Nodes(kube, plane.apiserver.freeze)  # once it is watching
+        try:
+            with pytest.raises(KubeError, match="watch Nodes: the API server did not answer"):
+                await asyncio.wait_for(nodes.follow(), 60)
+        finally:
+            plane.apiserver.thaw()
+    assert not nodes.current
+
+
 async def test_a_malformed_kubeconfig_is_named_and_not_quoted(tmp_path):
     path = tmp_path / "kubeconfig"
     path.write_text("users: [{token: dummy-secret")
