@@ -49,7 +49,8 @@ class Access:
             return method
 
         async def call(request: Any, context: Context) -> Any:
-            await self._admit(context)
+            if self._client(context) is not self._latest:  # which was admitted under this config
+                await self._admit(context)
             return await method(request, context)
 
         async def stream(request: Any, context: Context) -> AsyncIterator[Any]:
