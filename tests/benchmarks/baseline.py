@@ -9,9 +9,10 @@ import time
 from pathlib import Path
 
 import grpc
+import pymongo
 import uvloop
 from motor.motor_asyncio import AsyncIOMotorClient
-from pymongo import WriteConcern
+from pymongo import InsertOne, ReplaceOne, WriteConcern
 from pymongo.read_concern import ReadConcern
 
 SERVICE = "clusterautoscaler.cloudprovider.v1.externalgrpc.CloudProvider"
@@ -44,7 +45,7 @@ async def main(address, uri, name, tls_folder=None):
         return b""
 
     async def bare_transaction(request, context):
-        """The three writes of an increase, with the adapter's documents and indexes. Self-timed."""
+        """An increase's three statements, on the adapter's documents and indexes. Self-timed."""
         if not samples:
             for kind, match in (
                 ("pools", {}),
@@ -52,18 +53,23 @@ async def main(address, uri, name, tls_folder=None):
                 ("history", {"action": "increase"}),
             ):
                 samples[kind] = await real[kind].find_one(match, {"_id": False})
-                await scratch[kind].insert_one({"_id": "first"})
+                await scratch[kind].insert_one({"_id": "first", **samples[kind]})
                 for index in (await real[kind].index_information()).values():
                     await scratch[kind].create_index(index["key"])
         key, started = secrets.token_hex(12), time.perf_counter()
-        session = await client.start_session()
-        session.start_transaction(ReadConcern("snapshot"), WriteConcern("majority"))
-        pool = samples["pools"] | {"stamp": key}
-        await scratch.pools.replace_one({"_id": "first"}, pool, session=session)
-        await scratch.machines.insert_one({"_id": key, **samples["machines"]}, session=session)
-        await scratch.history.insert_one({"_id": key, **samples["history"]}, session=session)
-        await session.commit_transaction()
-        await session.end_session()
+        unchanged = {"_id": "first", "revision": samples["pools"]["revision"]}
+        writes = {
+            "pools": ReplaceOne(unchanged, samples["pools"] | {"stamp": key}),
+            "machines": ReplaceOne({"_id": key}, samples["machines"], upsert=True),
+            "history": InsertOne({"_id": key, **samples["history"]}),
+        }
+        with pymongo.timeout(5):
+            session = await client.start_session()
+            session.start_transaction(ReadConcern("snapshot"), WriteConcern("majority"))
+            for kind, write in writes.items():
+                await scratch[kind].bulk_write([write], session=session)
+            await session.commit_transaction()
+            await session.end_session()
         return str(time.perf_counter() - started).encode()
 
     methods = {

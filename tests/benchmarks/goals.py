@@ -115,7 +115,7 @@ def increases(mongo):
             return seconds
 
         on_leader = [partial(increase, world.client, pool) for pool in ("large", "small")]
-        large, small, transaction = in_turn(21, *on_leader, bare)
+        large, small, transaction = in_turn(61, *on_leader, bare)
         yield Row("IncreaseSize on 5,000 / on 50", large, small, 2)
         yield Row("IncreaseSize on 50 / a bare transaction", small, transaction, 1.5)
         yield Row("The same / a gRPC call that makes that transaction", small, median(served), None)
