@@ -24,7 +24,8 @@ from tests.support.waiting import until
 POOLS = ("a", "b", "c", "d")
 MAX = 100
 SEEDS = 4  # for `make soak`
-IN_DOUBT = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED)
+# gRPC cancels a call that arrives just as a replica starts or stops handing its clients over.
+IN_DOUBT = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED, StatusCode.CANCELLED)
 FAULTS = {"killed": (Process.kill, Process.spawn), "frozen": (Process.freeze, Process.thaw)}
 
 
