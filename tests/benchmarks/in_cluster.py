@@ -66,7 +66,7 @@ def in_cluster(mongo):
         learned = {"action": "template", "detail": {"$regex": "^learned from Nodes"}}
         world.adapter.until(lambda: len(world.db.history.distinct("pool", learned)) == len(POOLS))
 
-        times = loop_reads(world, world.client, world.baseline(), every=3)
+        times = loop_reads(world, world.client, world.baseline())
         title = "One loop's reads over mutual TLS, with join, learning and replacement on"
         yield Row(f"{title} / a TLS server that does nothing", *times, 1.1)
 
