@@ -66,11 +66,10 @@ class Api:
         if upid is None:
             return
         # The task may run on another host than the request named, as an upload's does.
-        path, delay = f"nodes/{upid.split(':')[1]}/tasks/{quote(upid, safe='')}/status", _FIRST_POLL
+        path = f"nodes/{upid.split(':')[1]}/tasks/{quote(upid, safe='')}/status"
+        following, delay = f"follow the task to {doing}", _FIRST_POLL
         try:
-            while (task := await self.get(f"follow the task to {doing}", path))[
-                "status"
-            ] != "stopped":
+            while (task := await self.get(following, path))["status"] != "stopped":
                 await asyncio.sleep(delay)
                 delay = min(2 * delay, _LONGEST_POLL)
         except asyncio.CancelledError as cancelled:
