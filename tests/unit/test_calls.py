@@ -74,6 +74,7 @@ def test_a_machine_whose_node_has_joined_does_not_fail_for_being_unlisted():
     story.after(60).sees("id://joined", name)
     story.after(14 * 60).lists()
     assert (story.names(Phase.FAILED), list(story.conditions)) == ([], ["ProviderIDMismatch"])
+    assert "where the backend lists none yet" in story.conditions["ProviderIDMismatch"]
     story.after(60).lists()
     story.lists()
     assert story.names(Phase.FAILED) == [name]  # its Node is no longer seen

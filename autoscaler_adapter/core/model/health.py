@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from autoscaler_adapter.core.model.conditions import Condition
 from autoscaler_adapter.core.model.conditions import ConditionType as Type
 from autoscaler_adapter.core.model.errors import ErrorKind
-from autoscaler_adapter.core.model.machine import Machine, Phase, instance_id
+from autoscaler_adapter.core.model.machine import Machine, Phase
 from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.model.spec import PoolSpec
 from autoscaler_adapter.core.model.template import template_conditions
@@ -163,7 +163,7 @@ def _of_machines(pool: Pool, spec: PoolSpec, now: float) -> Iterator[Condition]:
         yield Type.NOT_RUNNING.because(some(sorted(odd)))
     if mismatched := sorted(
         f"the Node {m.sighting.node or m.node_name} has {m.sighting.provider_id!r} "
-        f"where the backend lists {instance_id(pool.name, m)!r}"
+        f"where the backend lists {repr(m.provider_id) if m.provider_id else 'none yet'}"
         for m in wanted
         if m.sighting and not m.sighting.ambiguous
     ):
