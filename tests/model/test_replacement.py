@@ -158,7 +158,9 @@ class World(RuleBasedStateMachine):
 
     @rule(index=picks, everything=rarely)
     def a_replacement_is_requested(self, index, everything):
-        names = None if everything else self.wanted()[index % 3 :][:1]
+        self.request(None if everything else self.wanted()[index % 3 :][:1])
+
+    def request(self, names):
         for step in self.ask(request_replacement, names=names):
             self.judge.asked_for |= {self.fleet.server_of(m.name) for m in step.change.put}
 
@@ -331,6 +333,7 @@ class World(RuleBasedStateMachine):
             self.dead_nodes_are_deleted()
             self.the_autoscaler_clears_up()
             self.remove_the_hopeless()
+            self.replace_the_unready_by_name()
             idle = idle + 1 if before == (fleet.pool, self.cluster.writes) else 0
             if idle >= 2 and fleet.converged and not fleet.conditions:
                 return True
@@ -349,6 +352,13 @@ class World(RuleBasedStateMachine):
                 fleet.images.get(server) in BAD and not fleet.pool.status.replacing.of(name)
             ):
                 self.allow(self.ask(remove, names=[name], force=True))
+
+    def replace_the_unready_by_name(self):
+        """As the runbook says, once a bad image has left too many for a repair."""
+        fleet = self.fleet
+        for r in fleet.active:
+            if "over a fifth" in r.blocked and fleet.images.get(fleet.server_of(r.drained)) in BAD:
+                self.request([r.machine])
 
     def state(self):
         return self.fleet.conditions, self.fleet.pool.status.replacing
@@ -373,6 +383,18 @@ class GroupWorld(World):
 BUDGET = settings(max_examples=settings().max_examples // 4, stateful_step_count=50)
 TestMachinePools, TestGroupPools = MachineWorld.TestCase, GroupWorld.TestCase
 TestMachinePools.settings = TestGroupPools.settings = BUDGET
+
+
+def test_an_operator_ends_a_rollout_in_which_no_old_node_was_ever_ready():
+    world = GroupWorld()
+    policy = ReplaceSpec(outdated=True, unready_for=2 * MINUTE, max_surge=2)
+    start = {"size": 1, "room": 0, "kubelet": "plain", "image": BAD[1], "marked": False}
+    world.start(kind=Group, protected=False, policy=policy, **start)
+    world.time_passes(rounds=2, seconds=3, steps=0)
+    world.a_machine_hangs_or_vanishes(1, hangs=False)
+    world.a_pause(in_config=False, rounds=1)
+    world.teardown()
+    assert "2 of the pool's 2 Nodes are unready" in str(world.fleet.store.history)
 
 
 class BadImageWorld(World):

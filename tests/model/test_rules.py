@@ -190,6 +190,8 @@ class World(RuleBasedStateMachine):
     def a_listing_ends(self):
         listing, self.listing = self.listing, None
         story = self.story
+        # If this write finds that a machine's Node is no longer seen, the next listing fails it.
+        guarded = {machine.name for machine in story.pool.machines if machine.sighting}
         story.observe(listing)
         self.listed_at = story.monotonic
         if story.sequence.progress.listing is None:
@@ -197,7 +199,7 @@ class World(RuleBasedStateMachine):
         known = {machine.node_name for machine in story.pool.machines}
         if "ProviderIDConflict" not in story.conditions:
             assert {m.name for m in listing.machines if m.state is not State.DELETING} <= known
-        self.a_request_fails_on_time(story.monotonic - (story.now - listing.begun_at))
+        self.a_request_fails_on_time(story.monotonic - (story.now - listing.begun_at), guarded)
 
     @rule()
     def list_now(self):
@@ -392,11 +394,12 @@ class World(RuleBasedStateMachine):
                 limit = timeouts.create if machine.wanted else timeouts.delete
                 assert waited < limit + SKEW or story.conditions, f"{machine} waits in silence"
 
-    def a_request_fails_on_time(self, listed_at):
+    def a_request_fails_on_time(self, listed_at, guarded):
         story = self.story
         for machine, waited in self.waits(listed_at):
             overdue = machine.wanted and waited > story.spec.timeouts.create + SKEW
-            if overdue and not story.pool.paused(story.spec) and not machine.may_hold_pods:
+            kept = machine.may_hold_pods or machine.name in guarded
+            if overdue and not story.pool.paused(story.spec) and not kept:
                 assert story.instances[story.id_of(machine.name)][1], f"{machine} never fails"
 
     def a_failure_is_visible(self):
@@ -532,3 +535,17 @@ class GroupWorld(World):
 
 TestMachinePools = MachineWorld.TestCase
 TestGroupPools = GroupWorld.TestCase
+
+
+def test_a_machine_that_joins_and_dies_before_it_is_ever_listed():
+    world = MachineWorld()
+    world.start(reuses_ids=False, existing=1, kubelet="plain")
+    world.a_machine_breaks(0, State.DELETING)
+    world.a_new_machine_follows_one_that_left_its_node_behind(0, 11 * 60)
+    world.kubelets_register()
+    world.look_at_the_nodes()
+    for index in (0, 1):
+        world.a_machine_breaks(index, State.DELETING)
+        world.check_rules()
+    world.teardown()
+    assert "its Node is no longer seen" in str(world.story.store.history)
