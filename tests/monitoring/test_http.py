@@ -2,6 +2,7 @@ import asyncio
 import socket
 from contextlib import ExitStack, closing, suppress
 
+import psutil
 import pytest
 from aiohttp import web
 
@@ -109,8 +110,9 @@ async def test_a_client_that_does_not_read_is_dropped(site):
         reader, writer = await send(address, request("GET /long"))
         with closing(writer):
             await reader.readline()
-            while not writer.is_closing():  # a write shows that the server has gone
-                writer.write(b"\r\n")
+            # Not found out by writing, since each packet restarts the server's timer.
+            client = writer.get_extra_info("sockname")
+            while any(each.raddr == client for each in psutil.Process().net_connections()):
                 await asyncio.sleep(0.05)
 
 
