@@ -36,7 +36,7 @@ coverage: $(VENV) ## Run those tests more slowly, and report what they cover
 	$(BIN)/coverage report
 
 test-fast: lint ## Run every check, and the tests that need no server
-	$(BIN)/pytest -n 2 -q -rfE --no-servers $(SUITE)
+	$(BIN)/pytest $(PARALLEL) -q -rfE --no-servers $(SUITE)
 
 lint: $(VENV) ## Check style, types, layers and generated code
 	$(BIN)/ruff check .

@@ -26,7 +26,8 @@ PACKAGES = {
     "sshd": ("openssh", "10.5"),
     "actionlint": ("actionlint", "1.7"),
 }
-SERVERS = {"mongod", "etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager"}
+# OpenTofu starts a server for each of its providers.
+SERVERS = {"mongod", "etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager", "tofu"}
 
 
 @functools.cache

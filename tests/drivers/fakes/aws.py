@@ -22,6 +22,7 @@ import boto3
 from autoscaler_adapter.conformance import Rig
 from tests.drivers.fakes import aws_catalogue
 from tests.drivers.fakes.http import Reply, serve
+from tests.support import servers
 
 REGION = "eu-west-1"
 NO_CAPACITY = (
@@ -38,6 +39,7 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 @cache
 def moto():
     """The URL of the test session's one server, and a client for it."""
+    servers.require()
     os.environ["MOTO_EC2_LOAD_DEFAULT_AMIS"] = "false"  # saves seconds
     from moto.server import ThreadedMotoServer
 

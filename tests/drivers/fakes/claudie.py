@@ -9,6 +9,7 @@ import grpc
 
 from autoscaler_adapter._pb import claudie_pb2 as pb
 from autoscaler_adapter._pb import claudie_pb2_grpc
+from tests.support import servers
 
 CONFIG, CLUSTER, NODEPOOL = "claudie-prod", "main", "workers"
 CREDENTIAL = "dummy-credential-in-a-reply"
@@ -153,6 +154,7 @@ class Manager(claudie_pb2_grpc.ManagerServiceServicer):
 @contextmanager
 def serve(manager):
     """Yields the address."""
+    servers.require()
     with ThreadPoolExecutor(2) as threads:
         server = grpc.server(threads)
         claudie_pb2_grpc.add_ManagerServiceServicer_to_server(manager, server)

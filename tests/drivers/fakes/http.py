@@ -8,6 +8,8 @@ from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
+from tests.support import servers
+
 
 @dataclass
 class Request:
@@ -67,6 +69,7 @@ def serve(handler):
         def log_message(self, *_):
             pass
 
+    servers.require()
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
