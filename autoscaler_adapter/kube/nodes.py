@@ -34,6 +34,8 @@ _PAGE = 250
 # The server ends each watch after this long, so one that lasts longer means trouble.
 _WATCH_SECONDS = 30
 _WATCH_TIMEOUT = httpx2.Timeout(TIMEOUT, read=None)  # a timer for each event would add to idle CPU
+_CAUGHT_UP_AFTER = 0.02  # of waiting for an event
+_PAUSE_AFTER_HEARTBEAT = 0.25
 
 
 class _Metadata(msgspec.Struct, rename="camel"):
@@ -240,11 +242,18 @@ class Nodes:
                 if not self.current:
                     self.current = True
                     self._changed()
+                waiting_since = time.monotonic()
                 async for line in _lines(response):
-                    version = self._apply(msgspec.json.decode(line, type=_Event))
+                    caught_up = time.monotonic() - waiting_since > _CAUGHT_UP_AFTER
+                    version, changed = self._apply(msgspec.json.decode(line, type=_Event))
+                    if caught_up and not changed:
+                        # Waking up costs more than reading, so let a few heartbeats collect.
+                        await asyncio.sleep(_PAUSE_AFTER_HEARTBEAT)
+                    waiting_since = time.monotonic()
         return version
 
-    def _apply(self, event: _Event) -> str:
+    def _apply(self, event: _Event) -> tuple[str, bool]:
+        """Returns its version, and whether it changed anything that we look at."""
         if event.type == "ERROR":
             failure = msgspec.json.decode(event.object, type=_Failure)
             raise refusal("watch Nodes", failure.code, failure.message)
@@ -256,7 +265,8 @@ class Nodes:
             if self.by_name.get(node.name) != before:
                 self._index = None
                 self._changed()
-        return node.version
+                return node.version, True
+        return node.version, False
 
 
 def _same(node: Node) -> dict[str, str]:

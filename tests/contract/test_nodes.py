@@ -171,6 +171,23 @@ async def test_a_paged_list_is_whole_and_a_replaced_node_is_not_touched(plane, m
     assert plane.nodes()["paged-0"]["metadata"] == new["metadata"]
 
 
+async def test_a_heartbeat_is_no_news_and_a_change_behind_it_is(plane):
+    plane.add_node("beating")
+    async with connect(KubernetesConfig.model_construct(kubeconfig=plane.kubeconfig)) as kube:
+        news = asyncio.Queue()
+        nodes = kube_nodes.Nodes(kube, lambda: news.put_nowait(nodes.by_name["beating"]))
+        following = asyncio.create_task(nodes.follow())
+        assert not (await news.get()).unschedulable
+        merge = {"Content-Type": "application/merge-patch+json"}
+        beats = [{"metadata": {"annotations": {"beat": str(n)}}} for n in range(50)]
+        for patch in (*beats, {"spec": {"unschedulable": True}}):
+            reply = await kube.http.patch("api/v1/nodes/beating", json=patch, headers=merge)
+            reply.raise_for_status()
+        assert (await news.get()).unschedulable
+        following.cancel()
+        await asyncio.wait([following])
+
+
 async def test_a_watch_on_a_frozen_api_server_fails(plane, monkeypatch):
     async with connect(KubernetesConfig.model_construct(kubeconfig=plane.kubeconfig)) as kube:
         monkeypatch.setattr(kube_nodes, "_WATCH_SECONDS", 1)
