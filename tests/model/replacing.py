@@ -10,7 +10,7 @@ from autoscaler_adapter.core.model.pool import Pool
 from autoscaler_adapter.core.model.spec import ReplaceSpec
 from autoscaler_adapter.core.nodes.actions import Delete, action_for, worth_a_look
 from autoscaler_adapter.core.nodes.registration import record_registration
-from autoscaler_adapter.core.requests.identity import identify
+from autoscaler_adapter.core.requests.identity import ID_QUARANTINE, identify
 from autoscaler_adapter.core.sync.clock import Instant
 from autoscaler_adapter.kube.client import KubeError
 from autoscaler_adapter.reconcile.replacer import Replacer
@@ -248,8 +248,18 @@ class Judge:
         facts.update(("no Node", s) for s in fleet.backend.servers.values() if s not in joined)
         if self.unproven is not None:
             ready = self.ready()
-            if ready - self.unproven or len(ready) >= fleet.spec.max or not fleet.spec.replace:
+            proven = ready - self.unproven or self.a_stale_namesake_passes_for_ready()
+            if proven or len(ready) >= fleet.spec.max or not fleet.spec.replace:
                 self.unproven = None
+
+    def a_stale_namesake_passes_for_ready(self):
+        """A documented limit: the watch has lagged for longer than a reused id is in doubt."""
+        fleet = self.fleet
+        shown = {node.provider_id for node in fleet.cluster.stale or () if node.ready}
+        return any(
+            m.provider_id in shown and fleet.now - (m.inherited_at or math.inf) >= ID_QUARANTINE
+            for m in fleet.pool.machines
+        )
 
     def few_are_unready(self):
         """As the watch shows them, and without those that are coming or going."""
@@ -330,18 +340,25 @@ class Judge:
             name == r.successor and self.held("no Node", server)
         ):
             return
-        assert self.held("drained", server), f"{name} was deleted before its drain had ended"
-        assert self.held("unprotected", server), f"{name} was protected by its user"
+        owner = server if fleet.host_of(name) else self.namesake(server)
+        assert self.held("drained", owner), f"{name} was deleted before its drain had ended"
+        assert self.held("unprotected", owner), f"{name} was protected by its user"
         if name == r.successor:
             return
         reasons = "requested", "dead", "outdated", "maxAge"
-        assert any(self.held(reason, server) for reason in reasons), "it has no trigger"
+        due = any(self.held(reason, owner) for reason in reasons)
+        assert due or (owner is not server and server in self.asked_for), "it has no trigger"
         if ("maxSurge", 0) not in self.facts:
             heir = fleet.server_of(r.successor)
             assert self.held("Ready", heir), f"{name} was deleted before its successor was Ready"
-        elif r.drains_first and not self.held("unready", server):
+        elif r.drains_first and not self.held("unready", owner):
             assert self.unproven is None, "a second machine went before a new one was Ready"
             self.unproven = self.earlier.get(name)
+
+    def namesake(self, server):
+        """A server that never joined is judged by the Node that an earlier one of its name left."""
+        owners = (host.server for host in self.fleet.cluster.hosts.values())
+        return next((owner for owner in owners if owner.name == server.name), server)
 
     def count_others_machines(self):
         """`size` is how many records the pool may have, apart from the surge."""

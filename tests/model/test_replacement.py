@@ -397,6 +397,39 @@ def test_an_operator_ends_a_rollout_in_which_no_old_node_was_ever_ready():
     assert "2 of the pool's 2 Nodes are unready" in str(world.fleet.store.history)
 
 
+def world_with_a_namesake_that_never_joins():
+    world = GroupWorld()
+    policy = ReplaceSpec(outdated=True, unready_for=2 * MINUTE, max_surge=0)
+    start = {"size": 3, "room": 0, "kubelet": "plain", "image": BAD[0], "marked": False}
+    world.start(kind=ReusingGroup, protected=False, policy=policy, **start)
+    world.a_machine_hangs_or_vanishes(0, hangs=False)
+    return world
+
+
+def test_a_namesake_that_never_joins_is_repaired_through_the_dead_node():
+    world = world_with_a_namesake_that_never_joins()
+    world.a_pause(in_config=False, rounds=2)
+    for _ in range(2):
+        world.the_nodes_grow_old()
+    assert [host.node.name for host in world.cluster.hosts.values() if host.node.ready] == [
+        "member-0",
+        "member-1",
+    ]
+    assert "drained to be replaced, as its Node is unready" in str(world.fleet.store.history)
+    world.teardown()
+
+
+def test_a_watch_that_lags_for_hours_takes_a_namesakes_node_for_the_successors():
+    world = world_with_a_namesake_that_never_joins()
+    world.kubelets_die(20, everywhere=False, rounds=3)
+    world.the_api_server_changes(lags=True, away=False)
+    world.kubelets_die(1, everywhere=True, rounds=3)
+    world.the_nodes_grow_old()
+    assert "is Ready; the replacement ends" in str(world.fleet.store.history)
+    world.a_replacement_is_requested(1, everything=True)
+    world.teardown()
+
+
 class BadImageWorld(World):
     @initialize(**starts | {"image": st.just(BAD[1])})
     def start(self, **start):
